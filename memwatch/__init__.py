@@ -1,0 +1,1 @@
+"""An always-on memory monitor for long PyTorch training jobs."""

@@ -1,0 +1,27 @@
+"""Tells the user's code from libraries, and turns frames into an alert's lines."""
+
+import linecache
+import os
+import sysconfig
+from collections.abc import Iterable
+from functools import lru_cache
+
+from memwatch.recording.model import Line
+
+MOST_LINES = 3
+_LONGEST_CODE = 200
+_NOT_USER = (os.path.dirname(os.path.dirname(__file__)) + os.sep, sysconfig.get_path("stdlib") + os.sep, "<frozen")
+
+
+@lru_cache(maxsize=4096)
+def is_user_file(path: str) -> bool:
+    return not path.startswith(_NOT_USER) and "site-packages" not in path and "dist-packages" not in path
+
+
+def user_lines(places: Iterable[tuple[str, int]]) -> list[Line]:
+    """The first few distinct (file, line) pairs that lie in the user's code."""
+    distinct = dict.fromkeys(place for place in places if is_user_file(place[0]))
+    return [
+        Line(file=file, line=line, code=linecache.getline(file, line).strip()[:_LONGEST_CODE] or None)
+        for file, line in list(distinct)[:MOST_LINES]
+    ]

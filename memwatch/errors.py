@@ -1,0 +1,2 @@
+class MemwatchError(Exception):
+    """Bad input or a missing prerequisite. The message is one line that names the cause."""

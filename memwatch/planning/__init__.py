@@ -1,0 +1,1 @@
+"""Answers before the long job starts: `explain` and `sweep`."""

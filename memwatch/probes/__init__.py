@@ -1,0 +1,1 @@
+"""Sources of figures. An unreadable source gives None, never zero."""

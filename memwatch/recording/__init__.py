@@ -1,0 +1,1 @@
+"""The stored format: the only interface between a job and everything that shows it."""

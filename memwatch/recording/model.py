@@ -1,0 +1,246 @@
+"""What a recording holds. Plain dicts, so that the job writes them with `json` alone.
+
+Sizes are bytes, times are Unix seconds, and an unknown value is None. Stored runs must open in every later
+release: give a new key a default in the reader's migration, or raise FORMAT.
+"""
+
+from typing import Literal, TypedDict
+
+FORMAT = 1
+
+Kind = Literal["leak", "spike", "fragmentation", "near_oom", "oom", "killed"]
+Severity = Literal["info", "warning", "critical"]
+Status = Literal["running", "finished", "failed", "terminated", "oom", "killed"]
+# The shape of each tensor among a model call's arguments.
+Inputs = tuple[tuple[int, ...], ...]
+
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+ALERT_NAMES: dict[Kind, str] = {
+    "leak": "MemwatchMemoryLeak",
+    "spike": "MemwatchShapeSpike",
+    "fragmentation": "MemwatchFragmentation",
+    "near_oom": "MemwatchNearOOM",
+    "oom": "MemwatchOutOfMemory",
+    "killed": "MemwatchJobKilled",
+}
+# Longer than Alertmanager's default group_wait and group_interval together, or an event might never be notified.
+EVENT_SECONDS = 600
+
+MOST_SHAPES = 100
+MOST_CONVOLUTIONS = 200
+MOST_ALERTS = 50
+
+
+class Line(TypedDict):
+    file: str
+    line: int
+    code: str | None
+
+
+Convolution = TypedDict(
+    "Convolution",
+    {
+        "pass": Literal["forward", "backward_data", "backward_weights"],
+        "input": list[int],
+        "weight": list[int],
+        "module": str | None,
+        "memory": str,
+        "backend": str | None,
+        "engine": int | None,
+        "notes": list[str],
+        "workspace_bytes": int | None,
+        "observed_step": int,
+        "previous_engine": int | None,  # set when the choice changed during the run
+    },
+)
+
+
+class Shape(TypedDict):
+    inputs: list[list[int]]
+    evaluation: bool
+    memory: str
+    steps: int
+    peak_bytes: int | None  # above the level at which its step began
+    spike: bool
+    cliff: bool
+
+
+class Step(TypedDict):
+    step: int
+    time: float
+    inputs: list[list[int]]
+    level_bytes: int | None  # of the first device in use, else of the host
+    peak_bytes: int | None
+
+
+class InFlight(TypedDict):
+    step: int
+    phase: str
+    inputs: list[list[int]]
+
+
+class Holding(TypedDict):
+    holder: str
+    bytes: int
+
+
+class PostMortem(TypedDict):
+    fatal: bool
+    cause: Literal["leak", "shape", "fragmentation", "other_process", "too_big", "unknown"]
+    step: int
+    phase: str | None
+    requested_bytes: int | None
+    free_bytes: int | None
+    breakdown: dict[str, int]
+    holders: list[Holding]
+    last_steps: list[Step]
+    snapshot_file: str | None  # a name in the process's folder; opens in PyTorch's memory viewer
+
+
+class Finding(TypedDict, total=False):
+    """What a diagnosis adds to an alert."""
+
+    cause: str | None
+    advice: str | None
+    holder: str | None
+    lines: list[Line]  # at most three, likeliest first
+    convolution: Convolution | None
+
+
+class Alert(TypedDict):
+    """One cause. Its identity within a process is (kind, memory, inputs) for a spike, else (kind, memory)."""
+
+    kind: Kind
+    memory: str  # "cuda:0", "host" or "workers"
+    severity: Severity
+    fired_step: int
+    fired_at: float
+    resolved_step: int | None
+    resolved_at: float | None
+    expires_at: float | None  # for events (oom, killed): when it stops firing, though nothing has healed
+    summary: str
+    cause: str | None
+    advice: str | None
+    bytes_per_step: int | None
+    onset_step: int | None
+    steps_to_oom: int | None
+    seconds_to_oom: float | None
+    holder: str | None
+    lines: list[Line]
+    inputs: list[list[int]] | None
+    convolution: Convolution | None
+    post_mortem: PostMortem | None
+
+
+class Device(TypedDict):
+    name: str  # "cuda:0"
+    uuid: str | None  # "GPU-...", as dcgm-exporter has it
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_bytes: int  # the last minute's highest
+    limit_bytes: int | None  # what torch's allocator can reach, given the context, other processes and the fraction
+    total_bytes: int | None
+    free_bytes: int | None
+    outside_torch_bytes: int | None
+    other_processes_bytes: int | None
+    fragmentation_ratio: float  # free pieces of split blocks, as a share of reserved memory
+    retries: int
+    ooms: int
+    # parameters, gradients, optimizer_state, activations, workspace, other_tensors, cached_free, outside_torch
+    breakdown: dict[str, int]
+    phase_peaks: dict[str, int]  # forward, backward, optimizer, evaluation
+
+
+class Host(TypedDict):
+    rss_bytes: int | None
+    peak_bytes: int | None  # the last minute's highest RSS
+    pinned_bytes: int | None
+    workers: int | None
+    workers_bytes: int | None  # memory that is theirs alone
+    used_bytes: int | None  # what counts towards the limit: the cgroup's anonymous and shared memory, or the machine's
+    limit_bytes: int | None
+    breakdown: dict[str, int]  # for a model on the CPU: parameters, gradients, optimizer_state, other
+
+
+class Delivery(TypedDict):
+    """Where this run's alerts go. Credentials are named by path, never held."""
+
+    urls: list[str]
+    auth_file: str | None  # holds user:password
+    ca_file: str | None
+
+
+class KillCounter(TypedDict):
+    """The cgroup's count of kernel OOM kills as last read, so that a later rise is evidence."""
+
+    file: str
+    count: int
+
+
+class Process(TypedDict):
+    format: int
+    id: str  # unique to this recording
+    run: str
+    launch: str | None  # shared by the processes of one `memwatch run`
+    node: str
+    rank: int
+    attempt: int
+    pid: int
+    started_at: float
+    updated_at: float
+    status: Status
+    steps: int
+    evaluation_steps: int
+    step_seconds: float | None
+    in_flight: InFlight | None
+    recent_steps: list[Step]
+    devices: list[Device]
+    host: Host
+    shapes: list[Shape]  # dearest first
+    distinct_shapes: int
+    convolutions: list[Convolution]  # largest workspace first
+    alerts: list[Alert]
+    degraded: list[str]  # parts that are off or reduced, each with its reason
+    delivery: Delivery
+    ring_file: str | None
+    kill_counter: KillCounter | None
+
+
+# first step, last step, time at the last step, lowest level, highest level, highest peak
+Span = tuple[int, int, float, int, int, int]
+# By memory ("cuda:0", "host", "workers"), oldest first. Neighbours merge as the run grows.
+History = dict[str, list[Span]]
+
+
+def new_alert(kind: Kind, memory: str, severity: Severity, step: int, now: float, summary: str) -> Alert:
+    return Alert(
+        kind=kind,
+        memory=memory,
+        severity=severity,
+        fired_step=step,
+        fired_at=now,
+        resolved_step=None,
+        resolved_at=None,
+        expires_at=now + EVENT_SECONDS if kind in ("oom", "killed") else None,
+        summary=summary,
+        cause=None,
+        advice=None,
+        bytes_per_step=None,
+        onset_step=None,
+        steps_to_oom=None,
+        seconds_to_oom=None,
+        holder=None,
+        lines=[],
+        inputs=None,
+        convolution=None,
+        post_mortem=None,
+    )
+
+
+def is_firing(alert: Alert, process: Process, now: float) -> bool:
+    """A condition outlasts its process by as long as an event does, so that a last-second alert is still notified."""
+    if alert["resolved_step"] is not None:
+        return False
+    if alert["expires_at"] is not None:
+        return now < alert["expires_at"]
+    return process["status"] == "running" or now < process["updated_at"] + EVENT_SECONDS

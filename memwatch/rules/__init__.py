@@ -1,0 +1,1 @@
+"""Verdicts over plain numbers: no torch and no I/O."""
