@@ -1,0 +1,191 @@
+"""Looks closely at new and suspect input shapes, within a time budget, and says why one of them is dear.
+
+A segment runs from an outermost model call to the optimizer step or the next such call.
+"""
+
+import sys
+from dataclasses import dataclass, field
+from math import prod
+from time import perf_counter
+
+import torch
+from torch import nn
+
+from memwatch.budget import Budget
+from memwatch.diagnosis.spike_lines import PeakTracer, Rise
+from memwatch.diagnosis.spike_wording import blame_convolution, blame_lines, blame_nothing
+from memwatch.probes.convolutions import ConvolutionProbe, Observation, remember
+from memwatch.probes.module_names import ModuleNames
+from memwatch.recording.model import Convolution, Finding, Inputs
+from memwatch.wording import MIB
+
+SAVED_SECONDS = 0.25  # for each of the two budgets, so that a job's first shapes need not wait
+RECORD_RATIO = 1.25  # an input this much larger than any before is traced at once: it may never come again
+MOST_TRIES = 3  # at one suspect
+MOST_SHAPES = 64  # with evidence, and again of those that are wanted
+_MOST_LAYERS = 1024
+_SEGMENTS_TO_FIND_A_CONVOLUTION = 16
+_LEAST_EVIDENCE = 4 * MIB
+
+
+@dataclass(slots=True)
+class _Evidence:
+    workspaces: list[Observation] = field(default_factory=list)
+    rises: list[Rise] = field(default_factory=list)
+    needless_graph: bool = False
+    tries: int = 0
+
+
+@dataclass(slots=True)
+class _Segment:
+    inputs: Inputs
+    budget: Budget
+    tracer: PeakTracer | None
+    suspect: bool
+    graph_in_eval_mode: bool
+    seconds: float
+
+
+class ShapeStudy:
+    def __init__(self, share: float = 0.01, diagnose: bool = True) -> None:
+        self.wanted: set[Inputs] = set()
+        self._diagnose = diagnose
+        # Apart, so that a stream of new shapes never starves a suspect. The rest covers what cannot be timed.
+        self._routine = Budget(0.6 * share, SAVED_SECONDS)
+        self._urgent = Budget(0.2 * share, SAVED_SECONDS)
+        self._probe = ConvolutionProbe()
+        self._segment: _Segment | None = None
+        self._postponed: dict[Inputs, bool] = {}  # and whether known convolutions are to be observed again
+        self._suspects: dict[Inputs, bool] = {}  # and whether to trace
+        self._evidence: dict[Inputs, _Evidence] = {}
+        self._least_workspace: dict[int, tuple[int, int]] = {}  # by layer, with the input that took it
+        self._largest: list[int] = []  # elements, by argument
+
+    @property
+    def in_flight(self) -> Convolution | None:
+        return self._probe.in_flight
+
+    @property
+    def degraded(self) -> str | None:
+        return self._probe.degraded
+
+    def convolutions(self) -> list[Convolution]:
+        return self._probe.table()
+
+    def begin(self, model: nn.Module, inputs: Inputs, step: int, memory: str) -> None:
+        began = perf_counter()
+        if memory != "host" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return
+        record = self._sets_a_record(inputs)
+        urgent = (record or inputs in self._suspects) and self._urgent.allows()
+        if not urgent and self._probe.segments:
+            if self._probe.segments >= _SEGMENTS_TO_FIND_A_CONVOLUTION and not self._least_workspace:
+                self._unwant(self._postponed, inputs)
+                return
+            if not self._routine.allows():
+                if inputs not in self.wanted:
+                    self._want(self._postponed, inputs, False)
+                return
+        suspect = urgent and inputs in self._suspects
+        afresh = bool(self._unwant(self._postponed, inputs)) or suspect
+        trace = bool(urgent and self._unwant(self._suspects, inputs)) or (urgent and record)
+        names = ModuleNames(model)
+        self._probe.start(names, step, afresh)
+        graph_in_eval_mode = torch.is_grad_enabled() and vars(model).get("training") is False
+        budget = self._urgent if urgent else self._routine
+        self._segment = segment = _Segment(inputs, budget, None, suspect, graph_in_eval_mode, 0.0)
+        if trace and self._diagnose and sys.gettrace() is None:
+            segment.tracer = PeakTracer(names, memory)
+        segment.seconds = perf_counter() - began
+
+    def end(self) -> None:
+        began = perf_counter()
+        segment, self._segment = self._segment, None
+        if not segment:
+            return
+        ran = self._probe.stop()
+        evidence = self._evidence.get(segment.inputs) or _Evidence()
+        evidence.tries += segment.suspect
+        if segment.tracer:
+            evidence.rises = max(segment.tracer.stop(), evidence.rises, key=_total)
+            evidence.needless_graph = segment.graph_in_eval_mode and not segment.tracer.ran_backward
+            segment.seconds += segment.tracer.overhead_seconds
+        for observation in ran:
+            self._note_workspace(observation.row)
+        dear = [each for each in ran if self._unusual_bytes(each) >= _LEAST_EVIDENCE]
+        evidence.workspaces = sorted(dear, key=self._unusual_bytes, reverse=True)[:3] or evidence.workspaces
+        if evidence.tries or evidence.workspaces or _total(evidence.rises) >= _LEAST_EVIDENCE:
+            remember(self._evidence, segment.inputs, evidence, MOST_SHAPES)
+        if self._probe.incomplete:
+            self._want(self._postponed, segment.inputs, True)
+        segment.budget.spend(segment.seconds + self._probe.overhead_seconds + perf_counter() - began)
+
+    def look_again(self, inputs: Inputs) -> None:
+        self._want(self._suspects, inputs, self._suspects.get(inputs, False))
+
+    def explain(self, inputs: Inputs, memory: str, excess_bytes: int) -> Finding | None:
+        """The cause of `excess_bytes` over the usual step, or None until the shape has come again."""
+        evidence = self._evidence.get(inputs) or _Evidence()
+        workspaces = [each for each in evidence.workspaces if each.row["memory"] == memory]
+        worst = max(workspaces, key=self._unusual_bytes, default=None)
+        if worst and self._unusual_bytes(worst) >= excess_bytes / 2:
+            finding = blame_convolution(worst)
+        elif evidence.rises and _total(evidence.rises) >= excess_bytes / 4:
+            finding = blame_lines(evidence.rises, evidence.needless_graph)
+        elif evidence.tries and not self._diagnose:
+            finding = blame_nothing("no convolution's workspace explains it, and diagnosis is off")
+        elif evidence.tries >= MOST_TRIES:
+            traced = "no line raised the peak by much when the shape came again"
+            finding = blame_nothing(traced if sys.gettrace() is None else "a debugger or coverage tool is tracing")
+        else:
+            self._want(self._suspects, inputs, True)
+            return None
+        if self._suspects.get(inputs):
+            self._unwant(self._suspects, inputs)
+        return finding
+
+    def close(self) -> None:
+        self.end()
+        self._probe.close()
+
+    def _want(self, shapes: dict[Inputs, bool], inputs: Inputs, value: bool) -> None:
+        shapes[inputs] = value
+        self.wanted.add(inputs)
+        if len(shapes) > MOST_SHAPES:
+            self._unwant(shapes, next(iter(shapes)))
+
+    def _unwant(self, shapes: dict[Inputs, bool], inputs: Inputs) -> bool | None:
+        value = shapes.pop(inputs, None)
+        if inputs not in self._postponed and inputs not in self._suspects:
+            self.wanted.discard(inputs)
+        return value
+
+    def _sets_a_record(self, inputs: Inputs) -> bool:
+        record = False
+        for position, size in enumerate(map(prod, inputs)):
+            if position == len(self._largest):
+                self._largest.append(size)
+            elif size > RECORD_RATIO * self._largest[position]:
+                self._largest[position], record = size, True
+        return record
+
+    def _note_workspace(self, row: Convolution) -> None:
+        least = row["workspace_bytes"] or 0, hash(tuple(row["input"]))
+        layer = _layer(row)
+        remember(self._least_workspace, layer, min(least, self._least_workspace.get(layer, least)), _MOST_LAYERS)
+
+    def _unusual_bytes(self, observation: Observation) -> int:
+        """How much of its workspace the job's usual step does not pay as well."""
+        row = observation.row
+        if observation.segments > max(1, self._probe.segments / 2):
+            return 0
+        least, taken_by = self._least_workspace.get(_layer(row), (0, 0))
+        return (row["workspace_bytes"] or 0) - (0 if taken_by == hash(tuple(row["input"])) else least)
+
+
+def _layer(row: Convolution) -> int:
+    return hash((row["module"], row["pass"], *row["weight"]))
+
+
+def _total(rises: list[Rise]) -> int:
+    return sum(rise.bytes for rise in rises)

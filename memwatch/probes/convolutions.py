@@ -1,0 +1,266 @@
+"""Observes the first run of each distinct convolution, and keeps a bounded table of the dearest."""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import torch
+
+from memwatch.diagnosis.user_code import MOST_LINES, is_user_file
+from memwatch.probes.convolution_meters import DeviceMeter, HostMeter, Reading
+from memwatch.probes.module_names import ModuleNames
+from memwatch.recording.model import MOST_CONVOLUTIONS, Convolution
+from memwatch.torch_private.convolution import backend_name, called_module, intercept_convolutions
+
+Pass = Literal["forward", "backward_data", "backward_weights"]
+Places = tuple[tuple[str, int], ...]
+Key = TypeVar("Key")
+
+MOST_REMEMBERED = 512  # distinct calls; one that was forgotten is only observed again
+# Costs that lie inside the kernel's call, where no clock of ours can part them from the job's own.
+_DISPATCH_SECONDS = 40e-6
+_MESSAGE_SECONDS = 15e-6
+_EXECUTION_SECONDS = 150e-6
+
+
+@dataclass(slots=True)
+class Observation:
+    row: Convolution
+    places: Places  # the user's lines that called it, innermost first
+    segments: int = 0  # how many of the watched ones ran it
+
+
+class _Call(NamedTuple):
+    input: torch.Tensor
+    weight: torch.Tensor
+    geometry: Sequence[Any]
+    passes: tuple[Pass, ...]
+    key: int  # the same in forward and backward
+
+
+def remember(recent: dict[Key, Any], key: Key, value: Any, most: int) -> None:
+    """Stores a value as the newest, and drops the oldest beyond `most`."""
+    recent.pop(key, None)
+    recent[key] = value
+    if len(recent) > most:
+        del recent[next(iter(recent))]
+
+
+class ConvolutionProbe:
+    """Sees convolutions on every thread between `start` and `stop`, and is absent otherwise."""
+
+    def __init__(self) -> None:
+        self.segments = 0
+        self.overhead_seconds = 0.0  # since `start`
+        self.incomplete = False  # whether a later run of the same segment would tell more
+        self._fault: str | None = None
+        self._pid = os.getpid()
+        self._known: dict[tuple[int, Pass], Observation] = {}
+        self._ran: dict[tuple[int, Pass], Observation] = {}
+        self._rows: dict[tuple[int, Pass], Convolution] = {}
+        self._table: list[Convolution] = []
+        self._table_is_stale = False
+        self._running: dict[int, _Call] = {}  # by thread
+        self._measuring = threading.Lock()
+        self._device_meter = DeviceMeter()
+        self._host_meter: HostMeter | None = None
+        self._remove: Callable[[], None] | None = None
+
+    @property
+    def degraded(self) -> str | None:
+        reason = self._fault or self._device_meter.unknown_because
+        return reason and f"convolution algorithms are unknown: {reason}"
+
+    @property
+    def in_flight(self) -> Convolution | None:
+        """The convolution that the calling thread is inside."""
+        if not (call := self._running.get(threading.get_ident())):
+            return None
+        known = self._known.get((call.key, call.passes[0]))
+        row = known.row.copy() if known else self._describe(call, call.passes[0], None, _backend(call), Reading(None))
+        row["module"] = self._site(call)[0]
+        return row
+
+    def start(self, names: ModuleNames, step: int, afresh: bool = False) -> None:
+        """`afresh` observes known convolutions too, since torch may have changed its choice."""
+        self._names, self._step, self._afresh = names, step, afresh
+        self.overhead_seconds, self.incomplete = 0.0, False
+        if not self._fault:
+            try:
+                self._remove = intercept_convolutions(self._intercept)
+            except (AttributeError, TypeError, RuntimeError) as error:
+                self._fault = f"torch {torch.__version__} does not let them be observed ({error})"
+
+    def stop(self) -> list[Observation]:
+        """Returns the distinct convolutions that ran since `start`."""
+        if self._remove:
+            self._remove()
+        ran, self._ran, self._remove = list(self._ran.values()), {}, None
+        self.segments += 1
+        for observation in ran:
+            observation.segments += 1
+        return ran
+
+    def table(self) -> list[Convolution]:
+        """Largest workspace first. Any thread may call it: rows are replaced, never changed."""
+        if self._table_is_stale:
+            self._table_is_stale = False
+            self._table = sorted(self._rows.copy().values(), key=_dearest_first)[:MOST_CONVOLUTIONS]
+        return self._table
+
+    def close(self) -> None:
+        self.stop()
+        if self._host_meter:
+            self._host_meter.close()
+            self._host_meter = None
+
+    def _intercept(self, backward: bool, arguments: Sequence[Any], run: Callable[[], Any]) -> Any:
+        began, thread = perf_counter(), threading.get_ident()
+        call = self._guarded(self._read_call, backward, arguments)
+        if not call:
+            return run()
+        self._running[thread] = call
+        measuring = succeeded = False
+        try:
+            if self._guarded(self._is_new, call):
+                # One at a time, because cuDNN has one log and the host one resident size.
+                measuring = self._measuring.acquire(blocking=False)
+                self.incomplete |= not measuring
+            if measuring:
+                self._guarded(self._begin_measuring, call)
+            self.overhead_seconds += perf_counter() - began + _DISPATCH_SECONDS
+            result = run()
+            succeeded = True
+            return result
+        finally:
+            del self._running[thread]
+            if measuring:
+                began = perf_counter()
+                self._guarded(self._end_measuring, call, succeeded)
+                interruption, self._device_meter.interruption = self._device_meter.interruption, None
+                self._measuring.release()
+                self.overhead_seconds += perf_counter() - began
+                if interruption:
+                    raise interruption
+
+    def _guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """This runs inside the job's own call, where nobody else can catch a fault of ours."""
+        try:
+            return action(*arguments)
+        except Exception as error:
+            self._fault = f"observing one failed ({type(error).__name__}: {error})"
+            return None
+
+    def _read_call(self, backward: bool, arguments: Sequence[Any]) -> _Call | None:
+        passes: tuple[Pass, ...] = ("forward",)
+        if backward:
+            _, input, weight, _, *geometry, wanted = arguments
+            passes = ("backward_data",) * wanted[0] + ("backward_weights",) * wanted[1]
+        else:
+            input, weight, _, *geometry = arguments
+        if self._fault or not passes or type(input) not in (torch.Tensor, torch.nn.Parameter):
+            return None
+        if not (input.is_cuda or input.is_cpu) or input.layout != torch.strided or os.getpid() != self._pid:
+            return None
+        key = hash((input.shape, input.stride(), weight.shape, input.dtype, input.device, str(geometry)))
+        return _Call(input, weight, geometry, passes, key)
+
+    def _is_new(self, call: _Call) -> bool:
+        for name in call.passes:
+            key = call.key, name
+            if key not in self._ran:
+                if self._afresh or not (known := self._known.get(key)):
+                    return not (call.input.is_cuda and torch.cuda.is_current_stream_capturing())
+                self._note(key, known)
+        return False
+
+    def _begin_measuring(self, call: _Call) -> None:
+        self._backend = _backend(call)
+        if call.input.is_cuda:
+            self._device_meter.begin(call.input.get_device(), cudnn=self._backend in ("cudnn", None))
+        else:
+            self._host_meter = self._host_meter or HostMeter()
+            self._host_meter.begin()
+
+    def _end_measuring(self, call: _Call, succeeded: bool) -> None:
+        meter = self._device_meter if call.input.is_cuda else self._host_meter
+        if not meter or self._fault:
+            return
+        readings = meter.end(call.passes)
+        if not succeeded:
+            return
+        module, places = self._site(call)
+        for name, reading in zip(call.passes, readings, strict=True):
+            key = call.key, name
+            if self._backend == "cudnn":
+                reading = self._check_cudnn(reading, first=key not in self._known)
+            self._record(key, self._describe(call, name, module, self._backend, reading), places)
+        if call.input.is_cuda:
+            self.overhead_seconds += self._device_meter.messages * _MESSAGE_SECONDS + len(readings) * _EXECUTION_SECONDS
+
+    def _check_cudnn(self, reading: Reading, first: bool) -> Reading:
+        if reading.execution:
+            return reading
+        meter = self._device_meter
+        meter.unknown_because = meter.unknown_because or "cuDNN's log named no engine in a form that memwatch knows"
+        if first and torch.backends.cudnn.benchmark:
+            self.incomplete = True
+            return Reading(None)  # without the log, the search's memory cannot be told from the winner's
+        return reading
+
+    def _describe(self, call: _Call, name: Pass, module: str | None, backend: str | None, read: Reading) -> Convolution:
+        return {
+            "pass": name,
+            "input": list(call.input.shape),
+            "weight": list(call.weight.shape),
+            "module": module,
+            "memory": sys.intern(str(call.input.device)) if call.input.is_cuda else "host",
+            "backend": backend,
+            "engine": read.execution.engine if read.execution else None,
+            "notes": read.execution.notes if read.execution else [],
+            "workspace_bytes": read.workspace,
+            "observed_step": self._step,
+            "previous_engine": None,
+        }
+
+    def _site(self, call: _Call) -> tuple[str | None, Places]:
+        if call.passes != ("forward",):
+            forward = self._known.get((call.key, "forward"))
+            return (forward.row["module"], forward.places) if forward else (self._names.of([], call.weight), ())
+        stack = list(traceback.walk_stack(sys._getframe()))
+        calls = [module for frame, _ in reversed(stack) if (module := called_module(frame)) is not None]
+        places = [(frame.f_code.co_filename, line) for frame, line in stack if is_user_file(frame.f_code.co_filename)]
+        del stack  # it holds this frame, and that cycle would keep the job's tensors alive
+        return self._names.of(calls, call.weight), tuple(places[:MOST_LINES])
+
+    def _record(self, key: tuple[int, Pass], row: Convolution, places: Places) -> None:
+        observation = self._known.get(key) or Observation(row, places)
+        before = self._rows.get(key, observation.row)
+        changed = None not in (before["engine"], row["engine"]) and before["engine"] != row["engine"]
+        row["previous_engine"] = before["engine"] if changed else before["previous_engine"]
+        if row["memory"] == "host" and before["backend"] == row["backend"]:
+            # Memory that malloc kept from an earlier run is reused unseen.
+            row = min(row, before, key=_dearest_first)
+        observation.row = self._rows[key] = row
+        self._note(key, observation)
+        if len(self._rows) > 1.5 * MOST_CONVOLUTIONS:
+            self._rows = dict(sorted(self._rows.items(), key=lambda item: _dearest_first(item[1]))[:MOST_CONVOLUTIONS])
+        self._table_is_stale = True
+
+    def _note(self, key: tuple[int, Pass], observation: Observation) -> None:
+        remember(self._known, key, observation, MOST_REMEMBERED)
+        remember(self._ran, key, observation, 2 * MOST_REMEMBERED)
+
+
+def _backend(call: _Call) -> str | None:
+    name = backend_name(call.input, call.weight, call.geometry)
+    return name and sys.intern(name)
+
+
+def _dearest_first(row: Convolution) -> int:
+    return -(row["workspace_bytes"] or 0)

@@ -1,0 +1,34 @@
+"""Names modules by their path in the model, without keeping them alive."""
+
+import weakref
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from memwatch.torch_private.convolution import own_weight, submodules
+
+_LONGEST_NAME = 120
+
+
+class ModuleNames:
+    """Good for one step, since it goes by identity. Layers of other models start with that model's class name."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self._names: dict[int, str] = {}
+
+    def of(self, calls: Sequence[nn.Module], weight: Tensor | None = None) -> str | None:
+        """The owner of `weight`, which a compiled graph never calls, or else the last of the nested `calls`."""
+        if not self._names and (model := self._model()) is not None:
+            self._learn(model, "")
+        for module in calls:
+            if id(module) not in self._names:
+                self._learn(module, type(module).__name__)
+        return self._names.get(id(weight)) or (self._names[id(calls[-1])] if calls else None)
+
+    def _learn(self, root: nn.Module, prefix: str) -> None:
+        for path, module in submodules(root, prefix):
+            name = (path or type(module).__name__)[-_LONGEST_NAME:]
+            self._names.setdefault(id(module), name)
+            if (weight := own_weight(module)) is not None:
+                self._names.setdefault(id(weight), name)
