@@ -1,13 +1,32 @@
 """Decides whether the memory held between steps keeps growing, and how soon that will hurt."""
 
-from itertools import pairwise
 from typing import NamedTuple
 
 from memwatch.recording.model import Severity
+from memwatch.rules.floor import Floor
+from memwatch.rules.size_effect import SizeEffect
+from memwatch.rules.trend import Scale, Trend
 
-MIB = 1 << 20
-LEAST_GROWTH = 16 * MIB
-WORKERS_LEAST_GROWTH = 32 * MIB
+# Library caches and logged numbers take a few MiB in healthy jobs.
+LEAST_GROWTH = 16 << 20
+# Workers are measured in resident pages, which also count copy-on-write and freed heap.
+WORKERS_LEAST_GROWTH = 24 << 20
+# A shorter rise is warm-up, such as optimizer state made on first use...
+LEAST_STEPS = 96
+# ...unless every step gains, and its steps times its share of the headroom reach this: 30 steps that take a tenth.
+HASTE = 3
+# Growth must stand this far above the floor's own noise.
+LEAST_WOBBLES = 12
+# The narrowest slice, and the steps between judgements. Each further scale doubles it.
+TICK = 12
+REACH = 20
+# The forecast of a standing leak is renewed at least this often.
+MOST_QUIET_STEPS = 96
+
+# A leak matters once it has taken either share. The second leaves time to warn before a tenth is gone.
+SHARE_OF_LIMIT, SHARE_OF_HEADROOM = 0.04, 0.06
+# A day, with a margin for the forecast's own error; an hour.
+WARNING_SECONDS, CRITICAL_SECONDS = 30 * 3600, 3600
 
 
 class Leak(NamedTuple):
@@ -23,44 +42,99 @@ class Forecast(NamedTuple):
 
 
 class LeakRule:
+    """Judges one series. Set `headroom` when it is known, so that a leak too fast to wait for is reported early."""
+
     def __init__(self, least_growth: int = LEAST_GROWTH) -> None:
         self.leak: Leak | None = None
+        self.headroom: int | None = None
         self._least_growth = least_growth
-        self._floors: list[tuple[int, int]] = []
-        self._width = 8
-        self._lowest: tuple[int, int] | None = None
-        self._due = 0
+        self._floor = Floor()
+        self._size_effect = SizeEffect()
+        self._every_step = Scale(1, LEAST_STEPS)
+        self._scales = [Scale(TICK, REACH)]
+        self._following: list[Scale] = []
+        self._first_step: int | None = None
+        self._last_step = self._due = self._renew_at = 0
 
     def observe(self, step: int, level: int, size: int = 0, blocks: int = 0) -> bool:
-        if self._lowest is None or level < self._lowest[0]:
-            self._lowest = level, step
+        """Takes the bytes held after a step whose inputs had `size` elements. True if `leak` was judged anew."""
+        held = self._size_effect.discount(step, level, size)
+        self._floor.add(step, held)
+        gap, self._last_step = step - self._last_step, step
         if step < self._due:
             return False
-        self._floors.append(self._lowest)
-        self._lowest = None
-        if len(self._floors) == 32:
-            self._floors = list(map(min, self._floors[::2], self._floors[1::2]))
-            self._width *= 2
-        self._due = step + self._width
-        before, self.leak = self.leak, None
-        recent = self._floors[-12:]
-        grown = recent[-1][0] - recent[0][0]
-        if (
-            len(recent) == 12
-            and grown >= self._least_growth
-            and all(b[0] - a[0] > grown / 50 for a, b in pairwise(recent))
-        ):
-            self.leak = Leak(recent[0][1], grown // (recent[-1][1] - recent[0][1]), grown)
-        return bool(before or self.leak)
+        self._due = step - step % TICK + TICK
+        self._judge_scales(step, gap)
+        if not self._following and not self.leak:
+            return False
+        for scale in self._following:
+            if scale.trend and held < scale.trend.base + scale.trend.grown / 2:
+                scale.drop(scale.trend)
+        self._following = [scale for scale in self._following if scale.trend]
+        before, self.leak = self.leak, self._verdict()
+        if self.leak == before and (before is None or step < self._renew_at):
+            return False
+        self._renew_at = step + MOST_QUIET_STEPS
+        return True
+
+    def _judge_scales(self, step: int, gap: int) -> None:
+        if self._first_step is None:
+            self._first_step = step
+        while step - self._first_step > 4 * self._scales[-1].width:
+            self._scales.append(Scale(2 * self._scales[-1].width, REACH))
+        if self.headroom is not None:
+            rate = (self._floor.since(step) - self._floor.since(step - TICK)) / TICK
+            if self._every_step.trend or rate * LEAST_STEPS**2 >= HASTE * self.headroom:
+                self._judge(self._every_step, step, gap)
+        for scale in self._scales:
+            if step < scale.due:
+                break
+            scale.due = step - step % scale.width + scale.width
+            if scale.trend or 2 * scale.width > gap:
+                self._judge(scale, step, gap)
+
+    def _judge(self, scale: Scale, step: int, gap: int) -> None:
+        # Trends are followed from half the size that counts, so that a sawtooth near that size is learnt in silence.
+        trend = scale.find(self._floor, step, self._least_growth / 2)
+        if trend and trend.grown > self._size_effect.doubt(trend.onset, step):
+            if not scale.trend:
+                self._following.append(scale)
+            scale.trend = trend
+            scale.believed = scale.believed or self._is_convincing(trend, scale, step)
+        elif scale.trend and scale.has_stalled(scale.trend, self._floor, step, gap):
+            scale.drop(scale.trend)
+
+    def _is_convincing(self, trend: Trend, scale: Scale, step: int) -> bool:
+        if not trend.proven or trend.grown < max(self._least_growth, LEAST_WOBBLES * scale.wobble):
+            return False
+        steps = step - trend.onset
+        if scale is self._every_step and self.headroom is not None:
+            return steps * trend.grown >= HASTE * (self.headroom + trend.grown)
+        return steps >= LEAST_STEPS
+
+    def _verdict(self) -> Leak | None:
+        trends = [scale.trend for scale in self._following if scale.trend and scale.believed]
+        if not trends:
+            return None
+        # The longest view measures best, but a faster leak on top of an old one decides the time left.
+        fastest = max(trend.rate for trend in trends)
+        best = max((trend for trend in trends if trend.rate > fastest / 2), key=lambda trend: trend.grown)
+        return Leak(best.onset, max(round(best.rate), 1), round(best.grown))
 
 
 def forecast(
     leak: Leak, headroom: int | None, limit: int | None, step_seconds: float, seconds_left: float | None
 ) -> Forecast:
-    if headroom is None or limit is None:
+    """`headroom` is the limit less the recent step peak; `seconds_left` is the job's own time limit, if it has one."""
+    if headroom is None:
         return Forecast("info", None, None)
-    steps = max(headroom, 0) // leak.bytes_per_step
+    headroom = max(headroom, 0)
+    steps = headroom // leak.bytes_per_step
     seconds = steps * step_seconds
-    if leak.grown_bytes < 0.03 * limit or seconds > 86400 or (seconds_left is not None and seconds > seconds_left):
+    matters = leak.grown_bytes >= SHARE_OF_HEADROOM * (headroom + leak.grown_bytes) or (
+        limit is not None and leak.grown_bytes >= SHARE_OF_LIMIT * limit
+    )
+    outlived = seconds_left is not None and seconds > seconds_left * WARNING_SECONDS / 86400
+    if not matters or outlived or seconds > WARNING_SECONDS:
         return Forecast("info", steps, seconds)
-    return Forecast("critical" if seconds < 3600 else "warning", steps, seconds)
+    return Forecast("critical" if seconds <= CRITICAL_SECONDS else "warning", steps, seconds)

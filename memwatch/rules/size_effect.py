@@ -1,0 +1,62 @@
+"""Separates the memory that follows the input's size (the live batch and its outputs) from the rest."""
+
+from math import sqrt
+
+from memwatch.rules.floor import Floor
+
+# The share of the level's changes that size must explain before it is taken out.
+LEAST_FIT = 0.8
+
+
+class SizeEffect:
+    """Fits bytes per input element to the changes between readings, where a leak weighs next to nothing."""
+
+    def __init__(self) -> None:
+        self._per_element = 0.0
+        self._sizes = Floor()
+        self._first_size = self._size = self._level = 0
+        self._changes = 0
+        self._size_squares = self._level_squares = self._products = 0  # since the last fit
+        self._all_size_squares = 0
+        self._unexplained_squares = 0.0
+        self._just_changed = False
+
+    def discount(self, step: int, level: int, size: int) -> float:
+        """The level as it would be with the first input's size. An unknown size (0) counts as unchanged."""
+        if size and size != self._size:
+            self._learn(step, level - self._level, size)
+        elif self._just_changed:
+            # Outputs often outlive their step, so the level may follow one reading late.
+            self._unexplained_squares += (level - self._level) ** 2
+            self._just_changed = False
+        self._level = level
+        return level - self._per_element * (self._size - self._first_size)
+
+    def doubt(self, first: int, now: int) -> float:
+        """How much of the discounted growth since `first` may still be due to inputs that grew."""
+        if not self._changes:
+            return 0.0
+        self._sizes.add(now, self._size)
+        # The floor of noisy sizes always rises near its end, so the first half stands for the whole.
+        rise = 2 * (self._sizes.since((first + now) / 2) - self._sizes.since(first))
+        return rise * (self._per_element / 2 + 2 * sqrt(self._unexplained_squares / self._all_size_squares))
+
+    def _learn(self, step: int, level_change: int, size: int) -> None:
+        before, self._size = self._size, size
+        if not before:
+            self._first_size = size
+            return
+        self._sizes.add(step - 1, before)
+        change = size - before
+        self._changes += 1
+        self._size_squares += change * change
+        self._level_squares += level_change * level_change
+        self._products += change * level_change
+        # Each new fit shifts the series a little. At powers of two, those shifts never look periodic.
+        if not self._changes & (self._changes - 1):
+            if self._products**2 >= LEAST_FIT * self._size_squares * self._level_squares:
+                self._per_element = max(self._products / self._size_squares, 0.0)
+            self._size_squares = self._level_squares = self._products = 0
+        self._all_size_squares += change * change
+        self._unexplained_squares += (level_change - self._per_element * change) ** 2
+        self._just_changed = True
