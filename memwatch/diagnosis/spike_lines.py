@@ -14,7 +14,8 @@ from memwatch.probes.host import HostProbe
 from memwatch.probes.host_peak import HostPeak
 from memwatch.probes.module_names import ModuleNames
 from memwatch.torch_private import allocator
-from memwatch.torch_private.convolution import MODULE_CALL, called_module, hide_from_compiler
+from memwatch.torch_private.convolution import MODULE_CALL, called_module
+from memwatch.torch_private.modules import hide_from_dynamo
 
 # A trace that reaches either limit ends there, so that a long loop or a compilation is not slowed throughout.
 MOST_CALLS = 200_000
@@ -157,8 +158,8 @@ class PeakTracer:
             self._highest = top
 
 
-hide_from_compiler(PeakTracer._on_call)
-hide_from_compiler(PeakTracer._on_event)
+hide_from_dynamo(PeakTracer._on_call)
+hide_from_dynamo(PeakTracer._on_event)
 
 
 def _at_line(caller: Site, frame: FrameType) -> Site:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from memwatch.torch_private.modules import hide_from_dynamo
+
 # The frame of this code has the module being called as its `self`.
 MODULE_CALL = nn.Module._call_impl.__code__
 
@@ -33,7 +35,7 @@ def intercept_convolutions(interceptor: Interceptor) -> Callable[[], None]:
             with torch._C.DisableTorchFunction():
                 return interceptor(backward, arguments, partial(operator.redispatch, keys & devices_only, *arguments))
 
-        hide_from_compiler(kernel)
+        hide_from_dynamo(kernel)
         library.impl(operator, kernel, "BackendSelect", with_keyset=True)
         if hasattr(torch.library, "get_kernel"):
             _retired_kernels.append(torch.library.get_kernel(operator, "BackendSelect"))
@@ -41,16 +43,6 @@ def intercept_convolutions(interceptor: Interceptor) -> Callable[[], None]:
     register(torch.ops.aten.convolution.default, backward=False)
     register(torch.ops.aten.convolution_backward.default, backward=True)
     return library._destroy
-
-
-def hide_from_compiler(function: Callable[..., Any]) -> None:
-    """Keeps Dynamo from compiling a function, and all that it calls, when it runs beneath a compiled frame."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    else:
-        frames.skip_code(function.__code__)
 
 
 def backend_name(input: torch.Tensor, weight: torch.Tensor, geometry: Sequence[Any]) -> str | None:
