@@ -1,28 +1,34 @@
-"""Names the holder, the line and the mechanism of a leak. The interface only, so far: it finds nothing yet."""
-
-from typing import Any
+"""Names the holder, the line and the mechanism of a leak. This is all that the agent needs of it."""
 
 from memwatch.budget import Budget
-from memwatch.recording.model import Finding, Holding
+from memwatch.diagnosis.by_hand import diagnose_now
+from memwatch.diagnosis.holders import largest_holders
+from memwatch.diagnosis.inquiry import Inquiry
+from memwatch.diagnosis.workers import WorkersInquiry
+from memwatch.recording.model import Finding
+
+__all__ = ["LeakDiagnosis", "diagnose_now", "largest_holders"]
 
 
 class LeakDiagnosis:
+    """Called on the training thread, with the user's frames on the stack. `memory` is "cuda:N", "host" or "workers"."""
+
     def __init__(self, memory: str, bytes_per_step: float | None, budget: Budget) -> None:
-        self.done = True
+        self._inquiry = (
+            WorkersInquiry(bytes_per_step, budget) if memory == "workers" else Inquiry(memory, bytes_per_step, budget)
+        )
+
+    @property
+    def done(self) -> bool:
+        return self._inquiry.done
 
     def advance(self, step: int) -> Finding | None:
-        return None
+        """Call after every step until `done`. Returns a finding when there is a new or better one."""
+        return self._inquiry.advance(step)
 
     def conclude(self, step: int) -> Finding | None:
-        return None
+        """The best answer there is, whatever the budget says, because the job is ending."""
+        return self._inquiry.conclude(step)
 
     def close(self) -> None:
-        self.done = True
-
-
-def largest_holders(memory: str, most: int = 5) -> list[Holding]:
-    return []
-
-
-def diagnose_now() -> dict[str, Any]:
-    return {}
+        self._inquiry.close()

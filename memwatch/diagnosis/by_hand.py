@@ -1,0 +1,41 @@
+"""`memwatch.diagnose()`: the largest holders now, and what has grown since the previous call."""
+
+from typing import Any
+
+from memwatch.diagnosis.census import Census, Request, take_census
+from memwatch.diagnosis.findings import finding_for, lines_for
+from memwatch.diagnosis.growth import Growth
+from memwatch.diagnosis.holders import WHOLE_GRAPHS, holders_in
+
+_MOST = 5
+_LEAST_GROWTH = 64 << 10
+# Names and numbers only: nothing of the program's is kept between calls.
+_previous: dict[str, Census] = {}
+
+
+def diagnose_now() -> dict[str, Any]:
+    """By memory: `holders`, each with its bytes, and `grown`, which is None on the first call."""
+    is_first = not _previous
+    answer = {"host": _examine("host", is_first)}
+    for memory in sorted(_previous["host"].memories):
+        if memory.startswith("cuda"):
+            answer[memory] = _examine(memory, is_first)
+    return answer
+
+
+def _examine(memory: str, is_first: bool) -> dict[str, Any]:
+    before = _previous.get(memory, Census({}, [], set(), complete=True))
+    growth = Growth()
+    growth.add(before, 0, wide=True)
+    census = _previous[memory] = take_census(Request(memory, True, {}, growth.heads, before.anchor, WHOLE_GRAPHS))
+    answer = {"holders": holders_in(census, _MOST), "grown": None, "complete": census.complete}
+    if is_first:
+        return answer
+    growth.add_empty(census, 0, remote_too=before.complete)
+    growth.add(census, 1, wide=True)
+    suspects = [suspect for suspect in growth.suspects() if suspect.bytes >= _LEAST_GROWTH][:_MOST]
+    grown = [
+        {"bytes": round(suspect.bytes), **finding_for(suspect, lines_for(suspect, census.files), None)}
+        for suspect in suspects
+    ]
+    return answer | {"grown": grown}

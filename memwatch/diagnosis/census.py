@@ -1,0 +1,418 @@
+"""Walks from the program's variables to all that they hold, and adds it up by path.
+
+The items of a container share one path, `history[*]`, and a long container is sampled. So a census costs as much as
+the program has different paths, however many objects lie on them. Each object and each storage counts once, on the
+shortest path to it. What comes back is names and numbers, with no reference to anything that was counted.
+"""
+
+import gc
+import itertools
+import sys
+import types
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from math import isqrt
+from time import thread_time
+from typing import Any, TypeVar
+
+from memwatch.diagnosis import heap
+from memwatch.diagnosis.frames import running_frames
+from memwatch.diagnosis.objects import (
+    MOST_NAMES,
+    Edge,
+    Layout,
+    is_user_class,
+    is_user_namespace,
+    local_edge,
+    module_globals,
+    name_of,
+    namespace_of,
+)
+from memwatch.diagnosis.places import Chain, Path, Place
+from memwatch.diagnosis.user_code import is_user_file
+from memwatch.torch_private.autograd import NODE_BYTES, Node, Walk, node_number, walk_graph
+from memwatch.torch_private.tensors import TENSOR_BYTES, TensorBase, attachments_of, graph_of, storage_of, unobserved
+
+Result = TypeVar("Result")
+
+SAMPLE = 500
+SMALLEST_PLACE = 1024
+# Seconds from the start by which each stage gives up. Their end stays well short of a second.
+_VARIABLES_BY, _LIBRARIES_BY, _HEAP_BY, _GRAPHS_BY = 0.25, 0.4, 0.55, 0.65
+_MOST_KEYS = 64
+_CHAIN_NODES = 20_000
+_CUDA_BLOCK = 512
+_TRIFLE_BYTES = 32
+_NUMBERS = frozenset(map(id, (int, float, bool, type(None))))
+_SIZED = frozenset(map(id, (str, list, dict, tuple, set, OrderedDict)))
+_ITERATORS = (types.GeneratorType, types.CoroutineType, itertools.cycle, type(itertools.tee(())[0]))
+
+
+@dataclass
+class Census:
+    places: dict[Path, Place]  # parents before children; only those that hold something
+    files: list[str]  # of the user's code
+    memories: set[str]  # wherever a tensor was found
+    complete: bool
+    anchor: int | None = None
+
+
+@dataclass
+class Request:
+    memory: str
+    wide: bool = False  # also libraries' globals, and what no variable leads to
+    first_roots: Mapping[str, object] = field(default_factory=dict)
+    earlier_heads: Mapping[Path, frozenset[int]] = field(default_factory=dict)
+    anchor: int | None = None
+    graph_nodes: int = 5_000  # to walk for one place, before the rest is estimated
+
+
+def undisturbed(work: Callable[[], Result]) -> Result:
+    """Our own allocations must not set off the collector, which would stall the job and hide its cycles."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return unobserved(work)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def take_census(request: Request) -> Census:
+    return undisturbed(lambda: _Walk(request).run())
+
+
+class _Walk:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._on_host = request.memory == "host"
+        self._began = thread_time()
+        self._census = Census({}, [], {"host"}, complete=True)
+        self._waiting: deque[tuple[Place | None, Edge, list[Any], float]] = deque()
+        self._places: dict[tuple[Place | None, Edge], Place] = {}
+        self._seen: dict[int, Place | None] = {}
+        self._pinned: list[list[Any]] = []  # so that no id in `_seen` is used twice
+        self._storages: set[int] = set()
+        self._layouts: dict[int, Layout] = {}
+        self._graphs: dict[Place, tuple[list[Node], float]] = {}
+
+    def run(self) -> Census:
+        libraries = self._walk_variables()
+        near = len(self._places)
+        if self._request.wide:
+            self._walk_libraries(libraries)
+            self._walk_heap()
+        for place in itertools.islice(self._places.values(), near, None):
+            place.is_remote = True
+        self._measure_chains()
+        self._measure_graphs()
+        for place in reversed(self._places.values()):
+            place.add_to_parent()
+        self._census.places = {
+            place.path: place for place in self._places.values() if place.total >= SMALLEST_PLACE or place.nodes
+        }
+        return self._census
+
+    def _is_past(self, seconds: float) -> bool:
+        late = thread_time() - self._began > seconds
+        self._census.complete &= not late
+        return late
+
+    def _walk_variables(self) -> list[dict[str, Any]]:
+        """Starts from the user's globals, then the user's frames, then libraries' frames. Returns libraries' globals."""
+        modules = [module for module in list(sys.modules.values()) if issubclass(type(module), types.ModuleType)]
+        namespaces = {id(space): space for space in map(module_globals, modules) if type(space) is dict}
+        users = {key: space for key, space in namespaces.items() if is_user_namespace(space)}
+        user_locals, library_locals = [], []
+        for frame, variables in reversed(list(running_frames())):
+            self._seen[id(frame)] = None
+            code = frame.f_code
+            roots = [(local_edge(name, code), value) for name, value in variables.items()]
+            if is_user_file(code.co_filename):
+                users[id(frame.f_globals)] = frame.f_globals
+                self._census.files.append(code.co_filename)
+                user_locals += roots
+            else:
+                library_locals += roots
+        self._seen.update(dict.fromkeys([*namespaces, *users, id(sys.modules)]))
+        self._add_roots((("global", name, "__main__", ""), value) for name, value in self._request.first_roots.items())
+        self._drain(_VARIABLES_BY)
+        for space in sorted(users.values(), key=lambda space: _text(space, "__name__") != "__main__"):
+            self._census.files.append(_text(space, "__file__"))
+            self._add_roots(_globals_in(space))
+        # A local is often a passing name for something that has a lasting one, so those get a head start.
+        self._drain(_VARIABLES_BY, levels=1)
+        self._add_roots(root for root in user_locals if root[0][1] != "self")
+        self._drain(_VARIABLES_BY, levels=2)
+        self._add_roots(self._by_class(root) for root in user_locals if root[0][1] == "self")
+        self._drain(_VARIABLES_BY, levels=4)
+        self._add_roots(map(self._by_class, library_locals))
+        self._drain(_VARIABLES_BY)
+        return [space for key, space in namespaces.items() if key not in users]
+
+    def _by_class(self, root: tuple[Edge, object]) -> tuple[Edge, object]:
+        """`Trainer.history` says more than `self.history in step()`, and is the same in every method."""
+        edge, value = root
+        return (("global", name_of(type(value)), "__main__", ""), value) if edge[1] == "self" else root
+
+    def _walk_libraries(self, namespaces: list[dict[str, Any]]) -> None:
+        # Latest imports first: if time runs out, it is the standard library and torch that are left.
+        for space in reversed(namespaces):
+            module = _text(space, "__name__")
+            if module.partition(".")[0] in ("memwatch", "linecache"):
+                continue
+            if self._is_past(_LIBRARIES_BY):
+                return
+            for name, value in list(space.items()):
+                kind = type(value)
+                if kind is types.FunctionType or kind is types.BuiltinFunctionType or id(value) in self._seen:
+                    continue
+                if issubclass(kind, type):
+                    self._add_roots(
+                        (("global", f"{name_of(value)}.{attribute}", module, ""), part)
+                        for attribute, part in list(namespace_of(value).items())
+                        if id(type(part)) in _SIZED and type(attribute) is str and attribute[:2] != "__"
+                    )
+                elif type(name) is str and name[:2] != "__":
+                    self._add_roots([(("global", name, module, ""), value)])
+            self._drain(_LIBRARIES_BY, levels=5)
+            self._waiting.clear()
+
+    def _walk_heap(self) -> None:
+        if self._is_past(_HEAP_BY):
+            return
+        garbage, self._census.anchor = heap.take_garbage(heap.newest_objects(), self._request.anchor)
+        # A cycle is best named from an instance of the user's own, and worst from a bare dict.
+        groups = sorted(_by_type(garbage), key=lambda group: self._plainness(type(group[0])))
+        for group in groups:
+            self._waiting.append((None, ("garbage", name_of(type(group[0])), "", ""), group, 1.0))
+            self._drain(_HEAP_BY)
+            self._seen.update({id(value): None for value in group if id(value) not in self._seen})
+        # Many unseen instances of a class are what sampling passed over.
+        for group in _by_type(value for value in heap.newest_objects() if id(value) not in self._seen):
+            kind = type(group[0])
+            if kind is types.FunctionType:
+                closures = defaultdict(list)
+                for function in group:
+                    if function.__closure__ and is_user_file(function.__code__.co_filename):
+                        closures[function.__code__.co_name].append(function)
+                self._waiting.extend((None, ("loose", name, "", ""), found, 1.0) for name, found in closures.items())
+            elif issubclass(kind, _ITERATORS) or (len(group) < _MOST_KEYS and is_user_class(kind)):
+                self._waiting.append((None, ("loose", name_of(kind), "", ""), group, 1.0))
+        self._drain(_HEAP_BY)
+
+    def _plainness(self, kind: type) -> int:
+        layout = self._layout(kind)
+        return 0 if is_user_class(kind) else 3 if layout.container else 2 if layout.is_tensor else 1
+
+    def _layout(self, kind: type) -> Layout:
+        if id(kind) not in self._layouts:
+            self._layouts[id(kind)] = Layout(kind)
+        return self._layouts[id(kind)]
+
+    def _add_roots(self, roots: Iterable[tuple[Edge, object]]) -> None:
+        self._waiting.extend((None, edge, [value], 1.0) for edge, value in roots if not _is_trifle(value))
+
+    def _drain(self, deadline: float, levels: int = sys.maxsize) -> None:
+        waiting = self._waiting
+        while waiting and levels:
+            levels -= 1
+            for turn in range(len(waiting)):
+                if (turn % 16 == 15 or turn == 0 or len(waiting[0][2]) > 8) and self._is_past(deadline):
+                    waiting.clear()
+                    return
+                self._visit(*waiting.popleft())
+
+    def _visit(self, parent: Place | None, edge: Edge, values: list[Any], weight: float) -> None:
+        """Counts `values`, each of which stands for `weight` objects, and queues what they refer to."""
+        if len(values) > 2 * SAMPLE:
+            stride = _stride(len(values))
+            if edge[0] == "garbage":  # the rest must not turn up under another name
+                self._seen.update({id(value): None for index, value in enumerate(values) if index % stride})
+            values, weight = values[::stride], weight * stride
+        if weight > 1 and len(set(map(id, values))) < len(values):
+            # What a sample meets twice is shared, and so stands for itself alone.
+            meetings = Counter(map(id, values))
+            self._visit(parent, edge, [value for value in values if meetings[id(value)] > 1], 1.0)
+            values = [value for value in values if meetings[id(value)] == 1]
+        self._pinned.append(values)
+        place = None
+        onward: dict[Edge, list[Any]] = defaultdict(list)
+        containers, tensors = [], []
+        for value in values:
+            if id(value) in self._seen:
+                if (owner := self._seen[id(value)]) is not None:
+                    owner.note_alias(parent, edge)
+                continue
+            kind = type(value)
+            layout = self._layout(kind)
+            if layout.is_inert:
+                continue
+            if place is None:
+                place = self._place(parent, edge, layout)
+            self._seen[id(value)] = place
+            place.count += weight
+            size = layout.size(value)
+            references = layout.references(value)
+            if layout.is_tensor:
+                tensors.append(value)
+                references += attachments_of(value, is_leaf=not self._note_graph(place, value, weight))
+            elif layout.container:
+                containers.append((layout, value))
+            elif kind is types.FunctionType and is_user_file(value.__code__.co_filename):
+                place.function = (value.__code__.co_name, value.__code__.co_filename, value.__code__.co_firstlineno)
+            elif layout.array:
+                place.spare += weight * layout.bytes_pinned_by(value)
+            for next_edge, part in references:
+                if not _is_trifle(part):
+                    onward[next_edge].append(part)
+                elif part is not None:
+                    size += _TRIFLE_BYTES
+            if self._on_host:
+                place.own += size * weight
+        if place is None:
+            return
+        place.estimated |= weight > 1
+        self._count_storages(place, tensors, weight)
+        self._open_containers(place, containers, weight, onward)
+        self._waiting.extend((place, next_edge, parts, weight) for next_edge, parts in onward.items())
+
+    def _place(self, parent: Place | None, edge: Edge, layout: Layout) -> Place:
+        place = self._places.get((parent, edge)) or (parent and parent.recurrence(edge, layout.name))
+        if place is None:
+            place = self._places[parent, edge] = Place(parent, edge, layout.name)
+            place.is_opaque = layout.is_opaque or layout.is_tensor
+        return place
+
+    def _open_containers(
+        self, place: Place, containers: list[tuple[Layout, Any]], weight: float, onward: dict[Edge, list[Any]]
+    ) -> None:
+        unnamed = []
+        for layout, value in containers:
+            length = layout.container.__len__(value)
+            place.length += length * weight
+            if layout.container is deque:
+                place.bound = deque.maxlen.__get__(value)  # type: ignore[attr-defined]
+            if layout.container is dict and length <= _MOST_KEYS and len(onward) < MOST_NAMES:
+                pairs = list(dict.items(value))
+                if all(type(key) is str and not key.isdigit() for key, _ in pairs):
+                    for key, part in pairs:
+                        if not _is_trifle(part):
+                            onward["key", key[:100], "", ""].append(part)
+                    continue
+            unnamed.append((layout, value, length))
+        total = sum(length for _, _, length in unnamed)
+        stride, passed = _stride(total), 0
+        samples: dict[Edge, list[Any]] = defaultdict(list)
+        for layout, value, length in unnamed:
+            if -passed % stride < length:
+                for edge, items in layout.sample(value, -passed % stride, stride):
+                    samples[edge] += items
+            passed += length
+        for edge, items in samples.items():
+            self._waiting.append((place, edge, items, weight * stride))
+
+    def _count_storages(self, place: Place, tensors: list[Any], weight: float) -> None:
+        storages = [storage for storage in map(storage_of, tensors) if storage is not None]
+        meetings = Counter(storage.id for storage in storages) if len(storages) > 1 else {}
+        for storage in storages:
+            self._census.memories.add(storage.memory)
+            if storage.id not in self._storages and storage.memory == self._request.memory:
+                self._storages.add(storage.id)
+                views = meetings.get(storage.id, 1)
+                stands_for = weight if views == 1 else 1
+                place.own += self._taken(storage.bytes) * stands_for
+                place.spare += max(0, storage.bytes - views * storage.used_bytes) * stands_for
+
+    def _taken(self, size: int) -> int:
+        return size if self._on_host else -(-size // _CUDA_BLOCK) * _CUDA_BLOCK
+
+    def _note_graph(self, place: Place, tensor: Any, weight: float) -> bool:
+        node = graph_of(tensor)
+        if node is not None:
+            self._graphs.setdefault(place, ([], weight))[0].append(node)
+        return node is not None
+
+    def _walk_graph(
+        self, heads: list[Node], seen: dict[int, Node], storages: set[int], most: int, stop: set[int] | None = None
+    ) -> tuple[Walk, int]:
+        """Returns the walk, and the bytes of its nodes and of those storages that are in no variable nor in `storages`."""
+        kept: list[Any] = []
+        walk = walk_graph(heads, seen, kept.append, most, stop or ())
+        size = walk.nodes * NODE_BYTES * self._on_host
+        for storage in map(storage_of, (value for value in kept if issubclass(type(value), TensorBase))):
+            if storage is None or storage.id in self._storages or storage.id in storages:
+                continue
+            self._census.memories.add(storage.memory)
+            storages.add(storage.id)
+            size += TENSOR_BYTES * self._on_host + self._taken(storage.bytes) * (storage.memory == self._request.memory)
+        return walk, size
+
+    def _measure_chains(self) -> None:
+        """A graph is chained through a place if what is there now was computed from what was there before."""
+        earlier = self._request.earlier_heads
+        every_earlier = set().union(*earlier.values())
+        for place, (heads, weight) in self._graphs.items():
+            numbers = list(map(node_number, heads))
+            place.heads = frozenset(numbers)
+            before = earlier.get(place.path)
+            if not before or self._is_past(_GRAPHS_BY):
+                continue
+            fresh = [head for head, number in zip(heads, numbers, strict=True) if number not in before]
+            walk, size = self._walk_graph(fresh, {}, set(), _CHAIN_NODES, every_earlier)
+            place.chain = Chain(
+                not fresh or not before.isdisjoint(walk.stopped_at), walk.complete, walk.nodes * weight, size * weight
+            )
+
+    def _measure_graphs(self) -> None:
+        seen: dict[int, Node] = {}
+        storages: set[int] = set()
+        for place, (heads, weight) in self._graphs.items():
+            nodes = size = walked = 0
+            for head in reversed(heads):
+                if nodes >= self._request.graph_nodes or self._is_past(_GRAPHS_BY):
+                    break
+                walk, found = self._walk_graph([head], seen, storages, self._request.graph_nodes)
+                nodes, size, walked = nodes + walk.nodes, size + found, walked + 1
+            # One head that used up the allowance may be a chain that includes the others.
+            scale = weight * len(heads) / walked if walked > 1 else 1
+            place.estimated |= walked < len(heads)
+            place.nodes, place.graph = nodes * scale, size * scale
+
+
+def _stride(length: int) -> int:
+    """A prime, so that items which alternate are sampled evenly. It changes only when the length has doubled."""
+    if length <= SAMPLE:
+        return 1
+    stride = 1 << (length // SAMPLE).bit_length() | 1
+    while any(stride % factor == 0 for factor in range(3, isqrt(stride) + 1, 2)):
+        stride += 2
+    return stride
+
+
+def _is_trifle(value: Any) -> bool:
+    """Numbers, short texts and empty containers are most of a program's attributes, and are given no path."""
+    kind = id(type(value))
+    return kind in _NUMBERS or (kind in _SIZED and len(value) < (256 if type(value) is str else 1))
+
+
+def _by_type(values: Iterable[Any]) -> list[list[Any]]:
+    groups = defaultdict(list)
+    for value in values:
+        groups[id(type(value))].append(value)
+    return list(groups.values())
+
+
+def _text(namespace: dict[str, Any], name: str) -> str:
+    value = dict.get(namespace, name)
+    return value if type(value) is str else ""
+
+
+def _globals_in(namespace: dict[str, Any]) -> list[tuple[Edge, object]]:
+    module, file = _text(namespace, "__name__"), _text(namespace, "__file__")
+    pairs = [(name, value) for name, value in list(dict.items(namespace)) if type(name) is str and name[:2] != "__"]
+    # A notebook's `_`, `_7` and `_oh` come last, so that what also has a name of the user's goes by that.
+    return [
+        (("global", name, module, file), value) for name, value in sorted(pairs, key=lambda pair: pair[0][:1] == "_")
+    ]

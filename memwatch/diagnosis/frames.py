@@ -1,0 +1,49 @@
+"""Reads the variables of frames, and leaves the frames as they were."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from inspect import CO_OPTIMIZED
+from types import FrameType
+from typing import Any
+
+_DEEPEST = 300
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    code = frame.f_code
+    if not code.co_flags & CO_OPTIMIZED:
+        return {}  # a module's or a class's body: its variables are a namespace
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    # Before Python 3.13 the frame keeps this snapshot, which would keep each of today's tensors until it returns.
+    # The references are the frame's, ours and the argument: with more, `locals()` or a debugger is using it.
+    if type(snapshot) is dict and sys.getrefcount(snapshot) == 3:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
+
+
+def running_frames() -> Iterator[tuple[FrameType, dict[str, Any]]]:
+    """Every thread's frames with their variables, innermost first.
+
+    When a trace or profile function returns, Python before 3.13 copies the snapshot back into the frame that it
+    was called for. Such a frame is not read, nor one of another thread that might become such a frame meanwhile.
+    """
+    may_write_back = sys.version_info < (3, 13)
+    hooked = any((sys.gettrace(), sys.getprofile(), threading.gettrace(), threading.getprofile()))
+    innermost_frames: dict[int, FrameType | None] = dict(sys._current_frames())
+    innermost_frames[threading.get_ident()] = sys._getframe(1)
+    while innermost_frames:
+        thread, frame = innermost_frames.popitem()
+        elsewhere = thread != threading.get_ident()
+        inspected: set[int] = set()
+        for _ in range(_DEEPEST):
+            if frame is None:
+                break
+            at_risk = id(frame) in inspected or (elsewhere and (hooked or frame.f_trace is not None))
+            ours = str(dict.get(frame.f_globals, "__name__")).startswith("memwatch.")
+            variables = {} if ours or (may_write_back and at_risk) else variables_of(frame)
+            inspected.update(id(value) for value in variables.values() if type(value) is FrameType)
+            yield frame, variables
+            frame = frame.f_back

@@ -1,0 +1,156 @@
+"""Says in words how a holder leaks, and what to change."""
+
+from typing import Literal
+
+from memwatch.diagnosis.growth import Suspect
+from memwatch.diagnosis.places import Place, format_path, is_users, last_name
+from memwatch.recording.model import Finding, Line
+from memwatch.wording import format_bytes
+
+Mechanism = Literal[
+    "chain", "buffer", "cycle", "hooks", "iterator", "cached_function", "traceback", "graph", "view", "container"
+]
+_NOUNS = {"Tensor": "tensor", "ndarray": "numpy array", "str": "string", "bytes": "bytes object", "int": "integer"}
+_ADVICE: dict[Mechanism, str] = {
+    "chain": "cut the graph at each step: add loss.item() to a running sum, .detach() a state or an average that is "
+    "carried over, and run a model that is not being trained under torch.no_grad()",
+    "buffer": "keep a summary or a window of fixed size, or write each part to disk, instead of joining it to all before",
+    "cycle": "break the cycle: drop the reference back when the step is done, or make it a weakref; until then, "
+    "gc.collect() every few steps frees them",
+    "hooks": "register the hook once, before the loop, or call .remove() on the handle that registering returns",
+    "iterator": "start the loader afresh instead: `while True: yield from loader`",
+    "cached_function": "give the cache a small maxsize, or remove it: its arguments hardly repeat, and tensors are "
+    "compared by identity",
+    "traceback": "store str(error) or traceback.format_exc() instead of the exception",
+    "graph": "store loss.item() for a number, or .detach().clone() for a tensor",
+    "view": "store a copy of the slice: .clone() for a tensor, .copy() for a numpy array",
+    "container": "clear it once it has been used, keep only a summary, or bound it, as collections.deque(maxlen=...) does",
+}
+_CACHE_ADVICE = "bound the cache and evict from it (functools.lru_cache(maxsize=...)), or keep it on disk"
+
+
+def mechanism_of(suspect: Suspect) -> Mechanism:
+    place = suspect.place
+    above = {ancestor.type_name for ancestor in place.lineage()}
+    within = {part.type_name for part in suspect.contents}
+    if suspect.way != "items":
+        return suspect.way
+    if place.path[0][0] == "garbage":
+        return "cycle"
+    if last_name(place.path)[1].endswith("hooks") and last_name(place.path)[1].startswith("_"):
+        return "hooks"
+    if above & {"cycle", "_tee"}:
+        return "iterator"
+    if "_lru_cache_wrapper" in above:
+        return "cached_function"
+    if within & {"traceback", "frame"}:
+        return "traceback"
+    if place.spare > (place.total - place.graph) / 2 > place.graph / 2:
+        return "view"
+    if place.graph > place.total / 4 or (place.nodes and not place.total):
+        return "graph"
+    return "container"
+
+
+def holder_of(suspect: Suspect) -> str:
+    """Its path, and its other names: each of them must let go."""
+    place = suspect.place
+    if place.path[0][0] == "garbage":
+        return format_path(next((part for part in suspect.contents if part.edge[0] != "hidden"), place).path)
+    if mechanism_of(suspect) in ("iterator", "cached_function"):
+        place = next(part for part in place.lineage() if part.type_name in ("cycle", "_tee", "_lru_cache_wrapper"))
+    names = {last_name(place.path)[1]: format_path(place.path)}
+    for path in (*(other.path for other in suspect.others), *filter(is_users, place.aliases)):
+        names.setdefault(last_name(path)[1], format_path(path))
+    first, *rest = list(names.values())[:3]
+    return f"{first} (also {', '.join(rest)})" if rest else first
+
+
+def explain(suspect: Suspect, unit: str | None) -> tuple[str, str]:
+    """The cause and the advice. `unit` is what the rates are counted in: "step", "batch", or None for totals."""
+    place, mechanism = suspect.place, mechanism_of(suspect)
+    verb = "gains" if unit else "gained"
+    gains = f"{verb} {_pace(suspect.items, _item_noun(suspect), unit)}"
+    container = _with_article(place.type_name if place.length else "structure")
+    match mechanism:
+        case "chain":
+            cause = (
+                "a tensor that is computed from its own previous value, so that one autograd graph chains all the "
+                f"steps and {verb} {_pace(suspect.items, 'node', unit)}"
+            )
+        case "buffer":
+            cause = f"{_with_article(_noun(place))} that keeps getting larger"
+        case "cycle":
+            back = f" through {format_path(place.aliases[0])}" if place.aliases else ""
+            cause = (
+                f"{_pace(suspect.items, _noun(place), unit)} left in a reference cycle{back}, which only a pass of "
+                "the garbage collector frees"
+            )
+        case "hooks":
+            cause = f"hooks that are registered again and again and never removed: {_pace(suspect.items, 'more', unit)}"
+        case "iterator":
+            cause = "an iterator (itertools.cycle or tee) that keeps a copy of every item that it yields"
+        case "cached_function":
+            cause = "a cached function that keeps the arguments and the result of every call"
+        case "traceback":
+            cause = f"{container} that {gains}, each with a traceback that keeps its frames' local variables"
+        case "graph":
+            cause = f"{container} that {gains}, each with its autograd graph"
+        case "view":
+            times = place.total / max(1, place.total - place.spare)
+            cause = f"{container} that {gains}, each a view that keeps a base about {times:,.0f} times its size"
+        case "container":
+            data = next((part for part in suspect.contents[1:] if part.own > place.total / 2), None)
+            cause = f"{container} that {gains}" + (f", holding {_noun(data)}s" if data else "")
+    alike = sum(last_name(other.path)[1] == last_name(place.path)[1] for other in suspect.others)
+    cause += f", and {alike} more like it" if alike else ""
+    cause += f" ({format_bytes(suspect.bytes)} a {unit})" if unit and suspect.bytes >= 1 else ""
+    cause += f"; it stops growing at {place.bound:,} items" if place.bound else ""
+    is_cache = mechanism == "container" and place.type_name.lower().endswith("dict")
+    return cause, _CACHE_ADVICE if is_cache else _ADVICE[mechanism]
+
+
+def without_holder(
+    memory: str, steps: int, unit: str, has_grown: bool, handles: Suspect | None, lines: list[Line]
+) -> Finding:
+    """When nothing that Python can measure accounts for the growth."""
+    span = f"{steps:,} {unit}{'es' if unit == 'batch' else 's'}"
+    if handles:
+        cause = (
+            f"native memory: Python objects account for little of it. The one lead is {explain(handles, unit)[0]}; "
+            "such objects can own native buffers, or keep a fragmented heap from being reused"
+        )
+        advice = "release them once used, and store Python numbers (.item()) rather than small tensors"
+        return Finding(holder=holder_of(handles), cause=cause, advice=advice, lines=lines)
+    if not has_grown:
+        cause = f"no Python holder found: memory hardly grew during the {span} that were examined"
+        return Finding(holder=None, cause=cause, advice="call memwatch.diagnose() before and after it grows", lines=[])
+    if memory == "host":
+        culprit = "native memory of an extension or of a cache inside torch, or a fragmented heap"
+        advice = "find the allocating call with `memray run --native`; if MALLOC_MMAP_THRESHOLD_=65536 ends it, it is fragmentation"
+    else:
+        culprit = "tensors that only C++ code holds"
+        advice = "record torch.cuda.memory._record_memory_history() for a few steps and look at what stays allocated"
+    cause = f"no Python holder found in {span}, which leaves {culprit}"
+    return Finding(holder=None, cause=cause, advice=advice, lines=[])
+
+
+def _item_noun(suspect: Suspect) -> str:
+    place = suspect.place
+    return _noun(place) if not place.length else _noun(suspect.contents[0]) if suspect.contents else "item"
+
+
+def _noun(place: Place) -> str:
+    name = place.type_name
+    return _NOUNS.get(name, name if name.islower() else f"{name} object")
+
+
+def _with_article(noun: str) -> str:
+    return f"{'an' if noun[:1].lower() in 'aeiou' else 'a'} {noun}"
+
+
+def _pace(per_step: float, noun: str, unit: str | None) -> str:
+    if unit and per_step < 0.5:
+        return f"1 {noun} every {1 / per_step:,.0f} {unit}{'es' if unit == 'batch' else 's'}"
+    count = f"{per_step:,.0f}" if per_step >= 10 else f"{per_step:.2g}"
+    return f"{count} {noun}{'' if count == '1' or noun == 'more' else 's'}" + (f" a {unit}" if unit else "")

@@ -1,0 +1,122 @@
+"""A place is all the objects at the end of one path, such as `trainer.history[*]`, with what they add up to."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from memwatch.diagnosis.objects import Edge
+from memwatch.diagnosis.user_code import is_user_file
+
+_MOST_ALIASES = 4
+_SHALLOW = 12
+# Where a Module keeps what its user reads as attributes.
+MODULE_DICTS = ("_modules", "_parameters", "_buffers")
+
+
+class Chain(NamedTuple):
+    """The part of a place's graph that is newer than the previous census."""
+
+    linked: bool  # to what the place held then
+    complete: bool
+    nodes: float
+    bytes: float
+
+
+Path = tuple[Edge, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Place:
+    parent: "Place | None"
+    edge: Edge
+    type_name: str
+    count: float = 0  # objects
+    length: float = 0  # items in those that are containers
+    bound: int | None = None  # a deque's maxlen
+    own: float = 0  # bytes of the objects and their storages
+    is_opaque: bool = False  # they may take memory that is not counted
+    function: tuple[str, str, int] | None = None  # name, file and line, if they are functions of the user's
+    heads: frozenset[int] = frozenset()  # their autograd nodes
+    chain: Chain | None = None
+    is_remote: bool = False  # found by a wide census alone
+    aliases: tuple[Path, ...] = ()
+    # These include all the places beyond.
+    below: float = 0
+    graph: float = 0  # bytes that autograd holds
+    nodes: float = 0
+    spare: float = 0  # bytes that views keep without using them
+    objects: float = 0
+    estimated: bool = False
+
+    @property
+    def total(self) -> float:
+        return self.own + self.below + self.graph
+
+    @property
+    def path(self) -> Path:
+        return tuple(place.edge for place in self.lineage())[::-1]
+
+    def lineage(self) -> Iterator["Place"]:
+        """Itself, then its parent, and so on."""
+        place: Place | None = self
+        while place is not None:
+            yield place
+            place = place.parent
+
+    def add_to_parent(self) -> None:
+        self.objects += self.count
+        if (parent := self.parent) is not None:
+            parent.below += self.own + self.below
+            parent.graph += self.graph
+            parent.nodes += self.nodes
+            parent.spare += self.spare
+            parent.objects += self.objects
+            parent.estimated |= self.estimated
+
+    def recurrence(self, edge: Edge, type_name: str) -> "Place | None":
+        """Where a linked list's next link is counted, so that `node.previous.previous...` is one place that grows."""
+        lineage = list(self.lineage())
+        if len(lineage) < _SHALLOW:
+            return None
+        alike = [place for place in lineage if place.edge == edge and place.type_name == type_name]
+        is_module_tree = any(place.edge[1] == "_modules" for place in lineage[:4])
+        return alike[-1] if len(alike) >= 3 and not is_module_tree else None
+
+    def note_alias(self, parent: "Place | None", edge: Edge) -> None:
+        if len(self.aliases) < _MOST_ALIASES and (self.count <= 4 or self.edge[0] == "garbage"):
+            path = (*(parent.path if parent else ()), edge)
+            if path not in self.aliases:
+                self.aliases += (path,)
+
+
+def last_name(path: Path) -> Edge:
+    """The last variable or attribute on a path: `activity` in `activity['block2'][*]`."""
+    return next((edge for edge in reversed(path) if edge[0] not in ("key", "item", "hidden")), path[0])
+
+
+def is_users(path: Path) -> bool:
+    kind, _, _, file = path[0]
+    return kind in ("global", "local") and bool(file) and is_user_file(file)
+
+
+def format_path(path: Path) -> str:
+    """As the user would type it: `model.encoder.cache['keys']`, `total_loss in train()`."""
+    text = where = ""
+    for kind, name, scope, _ in path:
+        if kind == "local":  # that of a closure or a generator names its holder better than the way there does
+            text, where = name, f" in {scope}()"
+        elif kind == "global":
+            text = name if scope in ("__main__", "__mp_main__", "") else f"{scope}.{name}"
+        elif kind in ("loose", "garbage"):
+            text = name
+        elif kind == "attribute":
+            text += f".{name}"
+        elif kind == "key" and text.endswith(MODULE_DICTS):
+            text = f"{text.rpartition('.')[0]}.{name}"
+        elif kind == "key":
+            text += f"[{name!r}]"
+        elif kind == "item":
+            text = text.removesuffix("._modules") + "[*]"
+    while text.endswith("[*]"):
+        text = text.removesuffix("[*]")
+    return text + where

@@ -1,0 +1,63 @@
+"""Reads a tensor's bookkeeping through its C base class, so that no subclass, mode or compiler takes part."""
+
+import gc
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+TensorBase: Any = torch._C.TensorBase
+# The heap behind a tensor apart from its data: Python object, TensorImpl, StorageImpl and malloc's rounding.
+TENSOR_BYTES = 450
+_HOOK_FIELDS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+class Storage(NamedTuple):
+    id: int
+    memory: str
+    bytes: int
+    used_bytes: int  # by the tensor through which it was found
+
+
+def unobserved(work: Callable[[], Result]) -> Result:
+    """Runs `work` hidden from Dynamo and from every `__torch_function__` and `__torch_dispatch__`."""
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    compiler = set_eval_frame(None)
+    try:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            return work()
+    finally:
+        set_eval_frame(compiler)
+
+
+def storage_of(tensor: Any) -> Storage | None:
+    """None for a tensor with no memory of its own: a wrapper such as DTensor holds an inner tensor that has it."""
+    if type(tensor) is not torch.Tensor and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        return None
+    try:
+        if TensorBase.is_sparse.__get__(tensor):
+            tensor = TensorBase._values(tensor)
+        storage = TensorBase.untyped_storage(tensor)
+        used = TensorBase.numel(tensor) * TensorBase.element_size(tensor)
+    except RuntimeError:  # opaque layouts, and the wrappers of torch.func
+        return None
+    device = storage.device
+    return Storage(storage._cdata, "host" if device.type == "cpu" else str(device), storage.nbytes(), used)
+
+
+def graph_of(tensor: Any) -> Any:
+    try:
+        return TensorBase.grad_fn.__get__(tensor)
+    except RuntimeError:  # a view made under no_grad whose base has changed since
+        return None
+
+
+def attachments_of(tensor: Any, is_leaf: bool) -> list[tuple[str, object]]:
+    """Its gradient, its hooks and the attributes that were set on it."""
+    fields = (*_HOOK_FIELDS, "grad") if is_leaf else _HOOK_FIELDS
+    found = [(name, value) for name in fields if (value := getattr(TensorBase, name).__get__(tensor)) is not None]
+    for referent in gc.get_referents(tensor):  # asking for `__dict__` would create one
+        if type(referent) is dict:
+            found += [pair for pair in list(referent.items()) if type(pair[0]) is str]
+    return found
