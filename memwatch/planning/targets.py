@@ -25,12 +25,9 @@ MOST_SHAPES = 4096
 _SPEC = re.compile(r"(?:(?P<name>[A-Za-z_]\w*)=)?(?P<sizes>[^:=]+)(?::(?P<dtype>\w+))?", re.ASCII)
 _SIZES = re.compile(r"(\d{1,15})(?:\.\.(\d{1,15})(?:/(\d{1,15}))?)?", re.ASCII)
 _SYNTAX = "write [NAME=]SIZExSIZE...[:DTYPE], as in 96x3x256x256 or input_ids=8x512:int64"
-_DTYPES = {
-    **{name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "float64", "complex64")},
-    **{name: getattr(torch, name) for name in ("int64", "int32", "int16", "int8", "uint8", "bool")},
-    **{"float": torch.float32, "half": torch.float16, "double": torch.float64, "long": torch.int64, "int": torch.int32},
-    **{"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16},
-}
+_DTYPE_NAMES = "float32 float16 bfloat16 float64 complex64 int64 int32 int16 int8 uint8 bool float half double long int"
+_DTYPES = {name: getattr(torch, name) for name in _DTYPE_NAMES.split()}
+_DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,128 @@
+"""Finds the activation calls that could work in place or after the pooling, and runs a model with that changed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from memwatch.planning.ledger import Block, Ledger
+from memwatch.planning.meta_device import calling_line
+from memwatch.torch_private.dispatch import Keywords
+
+# These never fall, so they give the same result before and after a maximum.
+_RISING = {"relu", "relu6", "leaky_relu", "elu", "selu", "celu", "hardtanh", "hardsigmoid"}
+_ACTIVATIONS = _RISING | {"silu", "mish", "hardswish"}
+
+
+class Site(NamedTuple):
+    layer: str
+    place: tuple[str, int]
+
+
+class _Call(NamedTuple):
+    site: Site
+    name: str
+    source: Block
+    result: Block
+    start: int
+    end: int
+
+
+class _ActivationMode(TorchFunctionMode):
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self.ledger = ledger
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Keywords | None = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _ACTIVATIONS and args and args[0].is_meta:
+            return self.activate(Site(self.ledger.layer, calling_line()), name, args, kwargs or {})
+        result = func(*args, **kwargs or {})
+        return self.pooled(args[0], result) if "max_pool" in name and args else result
+
+    def activate(self, site: Site, name: str, args: Any, kwargs: Keywords) -> torch.Tensor:
+        result: torch.Tensor = getattr(F, name)(*args, **kwargs)
+        return result
+
+    def pooled(self, source: torch.Tensor, result: Any) -> Any:
+        return result
+
+
+class ActivationSurvey:
+    """A change that changes nothing, and notes each activation call."""
+
+    def __init__(self) -> None:
+        self.calls: list[_Call] = []
+
+    def __call__(self, model: nn.Module, ledger: Ledger) -> TorchFunctionMode:
+        return _Noting(ledger, self.calls)
+
+    def overwritable(self, after_forward: int) -> list[Site]:
+        """Where nothing else needs the activation's input: no later operator, no backward and no caller."""
+        return self._sites(
+            lambda call: (
+                call.source is not call.result
+                and call.source.category == "activations"
+                and call.source.readers[-1][0] <= call.end
+                and call.source.first_saved in (None, call.start, call.end)
+                and (call.source.died < after_forward or call.source.first_saved is not None)
+            )
+        )
+
+    def only_pooled(self, after_forward: int) -> list[Site]:
+        """Where a max pooling is all that reads the activation's result."""
+
+        def is_only_pooled(call: _Call) -> bool:
+            readers = [name for moment, name in call.result.readers if moment > call.end]
+            return call.name in _RISING and len(readers) == 1 and "max_pool" in readers[0]
+
+        return self._sites(is_only_pooled)
+
+    def _sites(self, suits: Callable[[_Call], bool]) -> list[Site]:
+        unsuited = {call.site for call in self.calls if not suits(call)}
+        return list(dict.fromkeys(call.site for call in self.calls if call.site not in unsuited))
+
+
+class _Noting(_ActivationMode):
+    def __init__(self, ledger: Ledger, calls: list[_Call]) -> None:
+        super().__init__(ledger)
+        self.calls = calls
+
+    def activate(self, site: Site, name: str, args: Any, kwargs: Keywords) -> torch.Tensor:
+        ledger, start = self.ledger, self.ledger.now
+        result = super().activate(site, name, args, kwargs)
+        if ledger.phase == "forward":
+            self.calls.append(_Call(site, name, ledger.block(args[0]), ledger.block(result), start, ledger.now))
+        return result
+
+
+class InPlace(_ActivationMode):
+    def __init__(self, ledger: Ledger, sites: set[Site]) -> None:
+        super().__init__(ledger)
+        self.sites = sites
+
+    def activate(self, site: Site, name: str, args: Any, kwargs: Keywords) -> torch.Tensor:
+        return super().activate(site, name, args, kwargs | {"inplace": True} if site in self.sites else kwargs)
+
+
+class PoolFirst(_ActivationMode):
+    def __init__(self, ledger: Ledger, sites: set[Site]) -> None:
+        super().__init__(ledger)
+        self.sites = sites
+        self.put_off: dict[Block, Callable[[torch.Tensor], torch.Tensor]] = {}
+
+    def activate(self, site: Site, name: str, args: Any, kwargs: Keywords) -> torch.Tensor:
+        if site not in self.sites:
+            return super().activate(site, name, args, kwargs)
+        source: torch.Tensor = args[0]
+        settings = args[1:]
+        self.put_off[self.ledger.block(source)] = lambda pooled: getattr(F, name)(pooled, *settings, **kwargs)
+        return source
+
+    def pooled(self, source: torch.Tensor, result: Any) -> Any:
+        if not source.is_meta or (activate := self.put_off.pop(self.ledger.block(source), None)) is None:
+            return result
+        return (activate(result[0]), result[1]) if isinstance(result, tuple) else activate(result)
