@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress

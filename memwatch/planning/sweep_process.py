@@ -48,8 +48,8 @@ class SweepProcess:
             return unmeasured(call, oom=killed, error=None if killed else f"the process ended with status {status}")
         if isinstance(answer, MemwatchError):
             raise answer
-        measurement: Measurement
-        measurement, self.degraded = answer
+        measurement: Measurement = answer[0]
+        self.degraded = answer[1]
         return measurement
 
     def close(self) -> None:

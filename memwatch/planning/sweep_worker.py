@@ -53,7 +53,7 @@ class Bench:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._device = setup, torch.device(setup.device)
         self._on_gpu = self._device.type == "cuda"
-        self._warm = False
+        self._warm_backends: set[object] = set()
         self.probe = ConvolutionProbe()
         self._host_peak = HostPeak()
         if setup.workspace_cap_mib:
@@ -79,12 +79,13 @@ class Bench:
             torch.cuda.set_per_process_memory_fraction(min(1.0, setup.ceiling_bytes / total), self._device)
 
     def measure(self, call: Sequence[Input]) -> Measurement:
-        # A first run also pays for library workspaces, lazy modules and cudnn.benchmark's search.
+        # A first run also pays for a library's setup, lazy modules and cudnn.benchmark's search.
         searches = self._on_gpu and torch.backends.cudnn.benchmark
         first = self._run(call)
-        if first["peak_bytes"] is None or (self._warm and not searches):
+        backend = first["convolution"] and first["convolution"]["backend"]
+        if first["peak_bytes"] is None or (backend in self._warm_backends and not searches):
             return first
-        self._warm = True
+        self._warm_backends.add(backend)
         second = self._run(call)
         second["search_peak_bytes"] = first["peak_bytes"] if searches else None
         return second

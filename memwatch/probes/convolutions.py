@@ -16,6 +16,7 @@ from memwatch.probes.convolution_meters import DeviceMeter, HostMeter, Reading
 from memwatch.probes.module_names import ModuleNames
 from memwatch.recording.model import MOST_CONVOLUTIONS, Convolution
 from memwatch.torch_private.convolution import backend_name, called_module, intercept_convolutions
+from memwatch.torch_private.modules import in_backward
 
 Pass = Literal["forward", "backward_data", "backward_weights"]
 Places = tuple[tuple[str, int], ...]
@@ -52,7 +53,11 @@ def remember(recent: dict[Key, Any], key: Key, value: Any, most: int) -> None:
 
 
 class ConvolutionProbe:
-    """Sees convolutions on every thread between `start` and `stop`, and is absent otherwise."""
+    """Sees convolutions on every thread between `start` and `stop`, and is absent otherwise.
+
+    torch's dispatch table has no lock for readers. So while other threads are known to convolve, it is left as it is
+    and their calls pass through.
+    """
 
     def __init__(self) -> None:
         self.segments = 0
@@ -70,6 +75,8 @@ class ConvolutionProbe:
         self._device_meter = DeviceMeter()
         self._host_meter: HostMeter | None = None
         self._remove: Callable[[], None] | None = None
+        self._watching = False
+        self._convolving_threads: set[int] = set()
 
     @property
     def degraded(self) -> str | None:
@@ -90,7 +97,8 @@ class ConvolutionProbe:
         """`afresh` observes known convolutions too, since torch may have changed its choice."""
         self._names, self._step, self._afresh = names, step, afresh
         self.overhead_seconds, self.incomplete = 0.0, False
-        if not self._fault:
+        self._watching = True
+        if not self._fault and not self._remove:
             try:
                 self._remove = intercept_convolutions(self._intercept)
             except (AttributeError, TypeError, RuntimeError) as error:
@@ -98,9 +106,11 @@ class ConvolutionProbe:
 
     def stop(self) -> list[Observation]:
         """Returns the distinct convolutions that ran since `start`."""
-        if self._remove:
-            self._remove()
-        ran, self._ran, self._remove = list(self._ran.values()), {}, None
+        self._watching = False
+        self._convolving_threads &= {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+        if not self._convolving_threads:
+            self._leave_dispatcher()
+        ran, self._ran = list(self._ran.values()), {}
         self.segments += 1
         for observation in ran:
             observation.segments += 1
@@ -114,14 +124,22 @@ class ConvolutionProbe:
         return self._table
 
     def close(self) -> None:
-        self.stop()
+        self._watching = False
+        self._leave_dispatcher()
         if self._host_meter:
             self._host_meter.close()
             self._host_meter = None
 
+    def _leave_dispatcher(self) -> None:
+        if self._remove:
+            self._remove()
+            self._remove = None
+
     def _intercept(self, backward: bool, arguments: Sequence[Any], run: Callable[[], Any]) -> Any:
         began, thread = perf_counter(), threading.get_ident()
-        call = self._guarded(self._read_call, backward, arguments)
+        if not in_backward():  # autograd's threads run only while the job waits for them
+            self._convolving_threads.add(thread)
+        call = self._watching and self._guarded(self._read_call, backward, arguments)
         if not call:
             return run()
         self._running[thread] = call

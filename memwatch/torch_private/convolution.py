@@ -1,8 +1,10 @@
 """Stands between torch's dispatcher and its convolution kernels, and finds the modules that are being called."""
 
+import re
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -17,6 +19,8 @@ MODULE_CALL = nn.Module._call_impl.__code__
 # Is given whether this is the backward operator, its arguments, and a function that runs it.
 Interceptor = Callable[[bool, Sequence[Any], Callable[[], Any]], Any]
 
+_OPERATORS = ("convolution", "convolution_backward")
+_FOREIGN_KERNEL = re.compile(r"^(CPU|CUDA): (?!.*RegisterCUDA)", re.MULTILINE)
 # A thread that has looked a kernel up may still be waiting for the GIL when the kernel is removed.
 _retired_kernels: deque[object] = deque(maxlen=64)
 
@@ -24,25 +28,43 @@ _retired_kernels: deque[object] = deque(maxlen=64)
 def intercept_convolutions(interceptor: Interceptor) -> Callable[[], None]:
     """Routes every convolution, on any thread, through `interceptor`. Returns the function that undoes it.
 
-    BackendSelect is the last dispatch key before the device's own, so autocast, autograd and tensor subclasses have
-    had their turn. Redispatching from there releases the GIL, which `get_kernel(...).call_boxed` does not.
+    It takes the devices' own dispatch keys, so autocast, autograd and tensor subclasses have had their turn. A key
+    that is usually skipped, such as BackendSelect, will not do: leaving it fails calls that are under way.
     """
-    devices_only = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    if any(_FOREIGN_KERNEL.search(torch._C._dispatch_dump(f"aten::{name}")) for name in _OPERATORS):
+        raise RuntimeError("another library has replaced its kernels")
+    _spend_override_warning()
     library = torch.library.Library("aten", "IMPL")
-
-    def register(operator: Any, backward: bool) -> None:
-        def kernel(keys: Any, *arguments: Any) -> Any:
-            with torch._C.DisableTorchFunction():
-                return interceptor(backward, arguments, partial(operator.redispatch, keys & devices_only, *arguments))
-
-        hide_from_dynamo(kernel)
-        library.impl(operator, kernel, "BackendSelect", with_keyset=True)
-        if hasattr(torch.library, "get_kernel"):
-            _retired_kernels.append(torch.library.get_kernel(operator, "BackendSelect"))
-
-    register(torch.ops.aten.convolution.default, backward=False)
-    register(torch.ops.aten.convolution_backward.default, backward=True)
+    for name in _OPERATORS:
+        kernel = _kernel(interceptor, name)
+        for device in ("CPU", "CUDA"):
+            library.impl(name, kernel, device)
+            if hasattr(torch.library, "get_kernel"):
+                _retired_kernels.append(torch.library.get_kernel(f"aten::{name}", device))
     return library._destroy
+
+
+def _kernel(interceptor: Interceptor, name: str) -> Callable[..., Any]:
+    # Every device runs this one. Unlike `get_kernel(...).call_boxed`, calling it this way releases the GIL.
+    original = partial(getattr(torch.ops.aten, name).default._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
+    backward = name == "convolution_backward"
+
+    def kernel(*arguments: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return interceptor(backward, arguments, partial(original, *arguments))
+
+    hide_from_dynamo(kernel)
+    return kernel
+
+
+@cache
+def _spend_override_warning() -> None:
+    """torch warns once in a process's life that a kernel was overridden, which is no news for the job's log."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl(_OPERATORS[1], _kernel(lambda _backward, _arguments, run: run(), _OPERATORS[1]), "CUDA")
+    library._destroy()
 
 
 def backend_name(input: torch.Tensor, weight: torch.Tensor, geometry: Sequence[Any]) -> str | None:

@@ -16,6 +16,7 @@ def describe_algorithm(row: Convolution) -> str:
 
 def describe_convolution(row: Convolution) -> str:
     layer = row["module"] or f"the convolution with weight {format_shape(row['weight'])}"
+    layer = f"layer {layer}" if layer[0].isdigit() else layer
     # Only cuDNN's log tells the two gradients apart.
     direction = _PASSES[row["pass"]] if row["engine"] is not None else row["pass"].partition("_")[0]
     size = row["workspace_bytes"]
