@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ def volume_net(order="relu, pool"):
 class UNet(nn.Module):
     def __init__(self, widths=(3, 32, 64, 128)):
         super().__init__()
-        pairs = list(zip(widths, widths[1:], strict=False))
+        pairs = list(pairwise(widths))
         self.down = nn.ModuleList(self.block(a, b) for a, b in pairs)
         self.up = nn.ModuleList(self.block(a + b, a) for a, b in pairs[:0:-1])
 

@@ -4,18 +4,19 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, is_dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from memwatch.diagnosis.user_code import is_user_file
 from memwatch.errors import MemwatchError
 from memwatch.planning.autocast import cuda_semantics
 from memwatch.planning.ledger import Ledger
 from memwatch.planning.meta_device import DependsOnData, MetaDevice
 from memwatch.planning.targets import describe_failure, failure_place
-from memwatch.planning.twin import Twins
+from memwatch.planning.twin import Twin
 
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
 # Changes the twin before it runs, and may return a context for the run.
@@ -44,7 +45,6 @@ class Account:
     levels: list[int]
     after_forward: int
     peaks: dict[str, int]
-    """The highest moment of each phase that ran."""
     inputs: list[list[int]]
     batch: int | None
     parameter_bytes: Counter[str]
@@ -60,8 +60,12 @@ class Account:
 
     def tensor_peak_bytes(self, *phases: str) -> int:
         """Without the allocator's rounding, which any change moves a little one way or the other."""
-        levels = zip(self.ledger.levels(with_rounding=False), self.ledger.moments, strict=True)
-        return max(level for level, moment in levels if moment.phase in (phases or self.peaks))
+        return max(self._unrounded[phase] for phase in phases or self.peaks)
+
+    @cached_property
+    def _unrounded(self) -> dict[str, int]:
+        levels = self.ledger.levels(with_rounding=False)
+        return {phase: levels[moment] for phase, moment in self.ledger.peaks(levels).items()}
 
 
 @contextmanager
@@ -71,8 +75,9 @@ def failures_explained() -> Iterator[None]:
     except MemwatchError:
         raise
     except DependsOnData as error:
+        library = "" if is_user_file(error.file) else f" in {error.file}:{error.line}"
         raise MemwatchError(
-            f"the model depends on data values{failure_place(error)}, and explain has only shapes; "
+            f"the model depends on data values{failure_place(error)}{library}, and explain has only shapes; "
             "measure it on a device with `memwatch sweep`"
         ) from None
     except Exception as error:
@@ -80,17 +85,15 @@ def failures_explained() -> Iterator[None]:
 
 
 def account(step: Step) -> Account:
-    ledger, twins, batch = Ledger(), Twins(step.device.values), _Batch(step)
-    stand_ins: dict[int, torch.Tensor] = {}
-    with (
-        failures_explained(),
-        torch.inference_mode(False),
-        torch.set_grad_enabled(step.grad),
-        step.device.running(ledger.observe, stand_ins),
-    ):
-        model = twins.model(step.model)
-        (args, kwargs), inputs = twins.inputs([step.args, dict(step.kwargs)], batch.resize)
-        stand_ins.update(twins.of_tensors)
+    with failures_explained(), torch.inference_mode(False), torch.set_grad_enabled(step.grad):
+        return _account(step, Twin(step.model, step.device.values))
+
+
+def _account(step: Step, twin: Twin) -> Account:
+    ledger, batch, model = Ledger(), _Batch(step), twin.model
+    ledger.label([each for each in twin.tensors.values() if not nn.parameter.is_lazy(each)], "buffers")
+    with step.device.running(ledger.observe, twin.tensors):
+        (args, kwargs), inputs = twin.inputs([step.args, dict(step.kwargs)], batch.resize)
         context = step.change(model, ledger) if step.change else None
         ledger.watch(model)
         with cuda_semantics(), context or nullcontext():
@@ -105,25 +108,23 @@ def account(step: Step) -> Account:
                     loss = step.loss(output) if step.loss else _default_loss(output)
                 if loss is not None:
                     torch.autograd.backward(loss)
-        ledger.phase = "optimizer"
-        ledger.label(inputs, "inputs")
-        for name, module in reversed(list(model.named_modules())):  # A tied weight goes to its first owner.
-            parameters = list(module.parameters(recurse=False))
-            ledger.label(parameters, "parameters", name)
-            ledger.label([each.grad for each in parameters], "gradients", name)
-            ledger.label(module.buffers(recurse=False), "buffers", name)
-        if step.optimizer is not None and any(each.grad is not None for each in model.parameters()):
-            _step_optimizer(step.optimizer, model, twins, ledger)
-        ledger.close()
-    levels, peaks = ledger.levels(with_rounding=True), dict[str, int]()
-    for index, moment in enumerate(ledger.moments):
-        if moment.phase != "setup" and levels[index] > levels[peaks.setdefault(moment.phase, index)]:
-            peaks[moment.phase] = index
+    ledger.label(inputs, "inputs")
+    for name, buffer in model.named_buffers():
+        ledger.label([buffer], "buffers", name.rpartition(".")[0])
     parameter_bytes: Counter[str] = Counter()
     for name, parameter in model.named_parameters():
-        parameter_bytes[name.rpartition(".")[0]] += parameter.nbytes
+        layer = name.rpartition(".")[0]
+        ledger.label([parameter], "parameters", layer)
+        ledger.label([parameter.grad], "gradients", layer)
+        parameter_bytes[layer] += parameter.nbytes
+    if step.optimizer is not None and any(each.grad is not None for each in model.parameters()):
+        ledger.phase = "optimizer"
+        with step.device.updating(ledger.observe):
+            _step_optimizer(step.optimizer, twin, ledger)
+    ledger.close()
+    levels = ledger.levels(with_rounding=True)
     shapes = [list(each.shape) for each in inputs]
-    return Account(ledger, levels, after_forward, peaks, shapes, batch.given, parameter_bytes)
+    return Account(ledger, levels, after_forward, ledger.peaks(levels), shapes, batch.given, parameter_bytes)
 
 
 class _Batch:
@@ -159,13 +160,11 @@ def _outputs(output: Any) -> list[torch.Tensor]:
     return [output] if isinstance(output, torch.Tensor) else []
 
 
-def _step_optimizer(
-    given: torch.optim.Optimizer | OptimizerFactory, model: nn.Module, twins: Twins, ledger: Ledger
-) -> None:
+def _step_optimizer(given: torch.optim.Optimizer | OptimizerFactory, twin: Twin, ledger: Ledger) -> None:
     if isinstance(given, torch.optim.Optimizer):
-        optimizer = twins.optimizer(given)
+        optimizer = twin.optimizer(given)
     else:
-        optimizer = given([each for each in model.parameters() if each.requires_grad])
+        optimizer = given([each for each in twin.model.parameters() if each.requires_grad])
     fused = any(group.get("fused") for group in optimizer.param_groups)
     for group in optimizer.param_groups:
         if group.get("foreach", False) is None:  # CUDA's default, which takes temporaries for all tensors at once.

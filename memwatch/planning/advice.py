@@ -17,6 +17,7 @@ from memwatch.errors import MemwatchError
 from memwatch.planning.accounting import Account, Step, account
 from memwatch.planning.activations import ActivationSurvey, InPlace, PoolFirst, Site
 from memwatch.planning.ledger import Ledger
+from memwatch.views.explanation import layer_label
 
 MOST_NAMES = 3
 _CHECKPOINT_COST = "their forward runs twice"
@@ -62,7 +63,7 @@ def _proposals(step: Step, base: Account, survey: ActivationSurvey) -> Iterator[
         yield _at_sites("pool_first", "pool before the ReLU or other activation", PoolFirst, sites, step)
     if base.batch and base.batch > 1:
         half = base.batch // 2
-        cost = "accumulating gradients to make up for it holds them through forward" if step.grad else None
+        cost = "more steps, or gradient accumulation" if step.grad else None
         yield Proposal("smaller_batch", f"a batch of {half} instead of {base.batch}", cost, replace(step, batch=half))
     if step.autocast is None and any(each.dtype == torch.float32 for each in step.model.parameters()):
         change = 'bf16 autocast: torch.autocast("cuda", torch.bfloat16)'
@@ -82,7 +83,7 @@ def _at_sites(kind: str, words: str, mode: Callable[..., Any], sites: list[Site]
 
 
 def _listed(names: tuple[str, ...]) -> str:
-    shown = ", ".join(name or "the model's forward" for name in names[:MOST_NAMES])
+    shown = ", ".join(map(layer_label, names[:MOST_NAMES]))
     return shown + (f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else "")
 
 
@@ -139,10 +140,14 @@ def _checkpoint_blocks(names: tuple[str, ...], model: nn.Module, ledger: Ledger)
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
+def _is_matrix(parameter: torch.Tensor) -> bool:
+    return not nn.parameter.is_lazy(parameter) and parameter.dim() > 1
+
+
 def _checkpoint_slices(step: Step, name: str) -> Iterator[Proposal]:
     """A flat nn.Sequential has no blocks, so it is cut before layers with weights, which overwrite no input."""
     chain: Any = step.model.get_submodule(name)
-    starts = [index for index, layer in enumerate(chain) if any(each.dim() > 1 for each in layer.parameters())]
+    starts = [index for index, layer in enumerate(chain) if any(map(_is_matrix, layer.parameters()))]
     if len(starts) < 2:
         return
     slices = list(pairwise([*starts[:: max(1, math.isqrt(len(starts) - 1))], len(chain)]))

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from memwatch.errors import MemwatchError
-from memwatch.planning.accounting import Account, OptimizerFactory, Step, account
+from memwatch.planning.accounting import Account, OptimizerFactory, Step, account, failures_explained
 from memwatch.planning.activations import ActivationSurvey
 from memwatch.planning.advice import advise
 from memwatch.planning.capacity import largest_batch
@@ -68,7 +68,7 @@ def explain_target(build: Callable[[], nn.Module], calls: Sequence[Sequence[Inpu
     if len(calls) > 1:
         raise MemwatchError("explain takes one shape for each --input; ranges are for `memwatch sweep`")
     device = MetaDevice(inputs_are_invented=True)
-    with device.building():
+    with failures_explained(), device.building():
         model, (args, kwargs) = build(), make_arguments(calls[0], "meta")
     return _explain(device, model, tuple(args), kwargs, **options)
 

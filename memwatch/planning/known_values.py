@@ -3,9 +3,8 @@
 Models read such values to build masks and positions. Only recipes are kept: nothing is computed until it is read.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -31,17 +30,48 @@ class _Layout(NamedTuple):
         return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, self.offset, self.shape, self.stride)
 
 
-@dataclass(frozen=True)
-class _Recipe:
-    compute: Callable[[], torch.UntypedStorage]
-    from_input: bool
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Operand:
-    recipe: _Recipe
+    """A tensor as it was when a kernel read it. It holds no meta tensor, which would then count as alive."""
+
+    source: "_Recipe | torch.Tensor"
     layout: _Layout
-    written: bool
+    is_written: bool = False
+
+    def compute(self) -> torch.Tensor:
+        if isinstance(self.source, torch.Tensor):
+            return self.source.detach().cpu()
+        return self.layout.over(self.source.storage.clone() if self.is_written else self.source.storage)
+
+
+@dataclass(eq=False)
+class _Call:
+    operator: Operator
+    arguments: tuple[Arguments, Keywords]
+
+    @cached_property
+    def results(self) -> list[torch.Tensor]:
+        args, kwargs = replace_all(_Operand, _Operand.compute, self.arguments)
+        result = self.operator.call(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+        return self.operator.written(args, kwargs) or tensors_in(result)
+
+
+@dataclass(eq=False)
+class _Recipe:
+    """How to compute one storage: from a call's result, or from a tensor that was copied."""
+
+    source: _Call | _Operand
+    index: int
+    layout: _Layout | None
+    size: int
+    is_from_input: bool
+
+    @cached_property
+    def storage(self) -> torch.UntypedStorage:
+        value = self.source.results[self.index] if isinstance(self.source, _Call) else self.source.compute()
+        if self.layout is not None and self.layout != _Layout.of(value):  # The CPU may choose other strides.
+            value = self.layout.over(torch.UntypedStorage(self.size)).copy_(value)
+        return value.untyped_storage()
 
 
 class KnownValues:
@@ -52,61 +82,42 @@ class KnownValues:
         return not tensor.is_meta or tensor.untyped_storage() in self._recipes
 
     def is_from_input(self, tensor: torch.Tensor) -> bool:
-        return tensor.is_meta and self._recipes[tensor.untyped_storage()].from_input
+        return tensor.is_meta and self._recipes[tensor.untyped_storage()].is_from_input
 
     def mark_as_input(self, tensor: torch.Tensor) -> None:
         if recipe := self._recipes.get(tensor.untyped_storage()):
-            self._recipes[tensor.untyped_storage()] = _Recipe(recipe.compute, from_input=True)
+            self._recipes[tensor.untyped_storage()] = replace(recipe, is_from_input=True)
 
     def forget(self, tensor: torch.Tensor) -> None:
         self._recipes.pop(tensor.untyped_storage(), None)
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_meta:
-            return tensor.cpu()
-        return _Layout.of(tensor).over(self._recipes[tensor.untyped_storage()].compute())
+        return self._operand(tensor).compute()
 
-    def follow(self, operator: Operator, args: Arguments, kwargs: Keywords, result: Any) -> None:
+    def follow_copy(self, original: torch.Tensor, copy: torch.Tensor) -> None:
+        if self.knows(original):
+            self._note(copy, self._operand(original), 0, _Layout.of(copy), False)
+
+    def follow(self, operator: Operator, args: Arguments, kwargs: Keywords, operands: list[Any], result: Any) -> None:
         """Notes how to compute what a kernel made or wrote, if all that it read is known."""
-        operands, written = tensors_in([*args, *kwargs.values()]), operator.written(args, kwargs)
+        written = operator.written(args, kwargs)
         if not all(map(self.knows, operands)):
             for tensor in written:
                 self.forget(tensor)
             return
-
-        def describe(tensor: torch.Tensor) -> Any:
-            if not tensor.is_meta:
-                return tensor
-            is_written = any(tensor is each for each in written)
-            return _Operand(self._recipes[tensor.untyped_storage()], _Layout.of(tensor), is_written)
-
-        call, from_input = replace_all(torch.Tensor, describe, (args, kwargs)), any(map(self.is_from_input, operands))
-        run = cache(lambda: _run_on_cpu(operator, call))
+        ids = set(map(id, written))
+        call = _Call(
+            operator, replace_all(torch.Tensor, lambda each: self._operand(each, id(each) in ids), (args, kwargs))
+        )
+        is_from_input = any(map(self.is_from_input, operands))
         for index, tensor in enumerate(written or tensors_in(result)):
-            storage = tensor.untyped_storage()
-            if storage.nbytes() <= LARGEST_KNOWN_BYTES:
-                layout = None if written else _Layout.of(tensor)
-                self._recipes[storage] = _Recipe(_storage_of(run, index, layout, storage.nbytes()), from_input)
+            self._note(tensor, call, index, None if written else _Layout.of(tensor), is_from_input)
 
+    def _operand(self, tensor: torch.Tensor, is_written: bool = False) -> _Operand:
+        source = self._recipes[tensor.untyped_storage()] if tensor.is_meta else tensor
+        return _Operand(source, _Layout.of(tensor), is_written)
 
-def _run_on_cpu(operator: Operator, call: Any) -> list[torch.Tensor]:
-    def compute(operand: _Operand) -> torch.Tensor:
-        storage = operand.recipe.compute()
-        return operand.layout.over(storage.clone() if operand.written else storage)
-
-    args, kwargs = replace_all(_Operand, compute, replace_all(torch.Tensor, torch.Tensor.cpu, call))
-    result = operator.call(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
-    return operator.written(args, kwargs) or tensors_in(result)
-
-
-def _storage_of(
-    run: Callable[[], list[torch.Tensor]], index: int, layout: _Layout | None, size: int
-) -> Callable[[], torch.UntypedStorage]:
-    @cache
-    def compute() -> torch.UntypedStorage:
-        value = run()[index]
-        if layout is not None and layout != _Layout.of(value):  # The CPU's kernel may choose other strides.
-            value = layout.over(torch.UntypedStorage(size)).copy_(value)
-        return value.untyped_storage()
-
-    return compute
+    def _note(self, tensor: torch.Tensor, source: Any, index: int, layout: _Layout | None, is_from_input: bool) -> None:
+        storage = tensor.untyped_storage()
+        if storage.nbytes() <= LARGEST_KNOWN_BYTES:
+            self._recipes[storage] = _Recipe(source, index, layout, storage.nbytes(), is_from_input)

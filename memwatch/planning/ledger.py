@@ -32,7 +32,10 @@ class Moment(NamedTuple):
 
 @dataclass(eq=False)
 class Block:
-    """One storage. It is held from moment `born` to moment `died`, both included."""
+    """One storage. It is held from moment `born` to moment `died`, both included.
+
+    It belongs to the first layer that saves it for backward, else to the one that made it.
+    """
 
     size: int
     layer: str
@@ -87,9 +90,8 @@ class Ledger:
     def watch(self, model: nn.Module) -> None:
         for name, module in model.named_modules():
             self.layers[name] = Layer(type(module).__name__)
-            if not isinstance(module, torch.jit.ScriptModule):
-                module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
-                module.register_forward_hook(partial(self._leave, name), always_call=True)
+            module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
+            module.register_forward_hook(partial(self._leave, name), always_call=True)
 
     def _enter(self, name: str, module: nn.Module, args: Any) -> None:
         self._stack.append(name)
@@ -109,8 +111,7 @@ class Ledger:
         if self.now >= MOST_OPERATIONS:
             raise MemwatchError(f"the step runs more than {MOST_OPERATIONS:,} operators, which is explain's limit")
         self.moments.append(Moment(self.phase, layer, operator.name))
-        if not (operands := [tensor for tensor in operands if tensor.is_meta]) and self.phase == "backward":
-            return
+        operands = [tensor for tensor in operands if tensor.is_meta]
         if self.phase == "forward":
             for tensor in operands:
                 self.block(tensor).readers.append((self.now, operator.name))
@@ -138,17 +139,17 @@ class Ledger:
         block = self._live.pop(key)[0]
         block.died = self.now - (block is self._accumulated)
 
-    def label(self, tensors: Iterable[torch.Tensor | None], category: str, layer: str = "") -> None:
+    def label(self, tensors: Iterable[torch.Tensor | None], category: str, layer: str | None = None) -> None:
         for tensor in tensors:
             if tensor is not None and tensor.is_meta:
                 block = self.block(tensor)
-                block.category, block.layer = category, layer
+                block.category, block.layer = category, block.layer if layer is None else layer
                 if category in _RESIDENT:  # From the second step on, even what the first one made is there.
                     block.born = 0
 
     def pack(self, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
         if tensor.is_meta and self.phase == "forward" and (block := self.block(tensor)).first_saved is None:
-            block.first_saved = self.now
+            block.first_saved, block.layer = self.now, self.layer
             self.layers[self.layer].saved.append(Saved(block, list(tensor.shape), tensor.dtype))
         return tensor.detach(), dispatch.version(tensor)
 
@@ -180,6 +181,14 @@ class Ledger:
             changes[block.born] += size
             changes[min(block.died, self.now) + 1] -= size
         return list(accumulate(changes[:-1]))
+
+    def peaks(self, levels: list[int]) -> dict[str, int]:
+        """The highest moment of each phase that ran."""
+        peaks: dict[str, int] = {}
+        for index, moment in enumerate(self.moments):
+            if moment.phase != "setup" and levels[index] > levels[peaks.setdefault(moment.phase, index)]:
+                peaks[moment.phase] = index
+        return peaks
 
     def held(self, moment: int, by: str, category: str | None = None) -> Counter[str]:
         """The bytes held at a moment, by `category` or by `layer`."""

@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -11,7 +12,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from memwatch.diagnosis.user_code import is_user_file
+from memwatch.errors import MemwatchError
 from memwatch.planning.known_values import KnownValues
+from memwatch.torch_private.cuda_operators import cuda_result
 from memwatch.torch_private.dispatch import (
     Arguments,
     KernelMode,
@@ -31,6 +34,9 @@ _PLUMBING = ("memwatch.", "torch.nn.functional", "torch.functional", "torch.over
 
 class DependsOnData(Exception):
     """The model asked for a value that only a real run would have."""
+
+    def __init__(self) -> None:
+        self.file, self.line = calling_line()
 
 
 def calling_line() -> tuple[str, int]:
@@ -63,15 +69,27 @@ class MetaDevice:
     @contextmanager
     def running(self, observe: Observer, twins: dict[int, Any]) -> Iterator[None]:
         """The meta device stands for the GPU. `twins` maps the id of a real tensor to the one to use in its place."""
-
-        def run(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
-            operands = tensors_in([*args, *kwargs.values()])
-            result = self._run(operator, args, kwargs, operands, any_sample=False)
-            observe(operator, args, operands, result)
-            return result
-
+        run = partial(self._run_observed, observe)
         with _random_state_kept(), compilation_off(), _CudaIsMeta(twins), KernelMode(run):
             yield
+
+    @contextmanager
+    def updating(self, observe: Observer) -> Iterator[None]:
+        """For an optimizer's step, which may read a norm to scale by. No such number changes what it allocates."""
+
+        def run(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+            if operator.name == "_local_scalar_dense" and args[0].is_meta:
+                return 1.0
+            return self._run_observed(observe, operator, args, kwargs)
+
+        with _random_state_kept(), KernelMode(run):
+            yield
+
+    def _run_observed(self, observe: Observer, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+        operands = [] if operator.is_view else tensors_in([*args, *kwargs.values()])
+        result = self._run(operator, args, kwargs, operands, any_sample=False)
+        observe(operator, args, operands, result)
+        return result
 
     def _run(
         self, operator: Operator, args: Arguments, kwargs: Keywords, operands: list[torch.Tensor], any_sample: bool
@@ -81,21 +99,21 @@ class MetaDevice:
             return operator.call(*args, **kwargs)
         written = operator.written(args, kwargs)
         if (device not in (None, _META) and operator.name == "_to_copy") or not all(each.is_meta for each in written):
-            return self._run_on_values(operator, args, kwargs, operands)
+            return self._run_on_values(operator, args, kwargs)
         if operator.name == "index":
             args = (args[0], [part for index in args[1] for part in self._positions(index)])
         try:
             result = self._run_on_shapes(operator, args, kwargs, operands)
-        except (RuntimeError, NotImplementedError):
+        except RuntimeError:
             if not operator.reads_values or operator.name == "index":
                 raise
-            real = self._run_on_values(operator, args, kwargs, operands)
+            real = self._run_on_values(operator, args, kwargs)
             result = replace_all(torch.Tensor, lambda tensor: tensor.to(_META), real)
         if operator.is_random and not any_sample:
             for tensor in written:
                 self.values.forget(tensor)
-        elif not _shares_storage(result, operands) or written:
-            self.values.follow(operator, args, kwargs, result)
+        elif written or not _shares_storage(result, operands):
+            self.values.follow(operator, args, kwargs, operands, result)
         return result
 
     def _positions(self, index: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -103,7 +121,7 @@ class MetaDevice:
             return (index,)
         return self._read(index).nonzero().unbind(1)
 
-    def _run_on_values(self, operator: Operator, args: Arguments, kwargs: Keywords, operands: list[Any]) -> Any:
+    def _run_on_values(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         args, kwargs = replace_all(torch.Tensor, self._read, (args, kwargs))
         return operator.call(*args, **kwargs)
 
@@ -131,19 +149,12 @@ class MetaDevice:
             args, kwargs = replace_all(
                 torch.Tensor, lambda each: each.to(_META) if each.dim() else each, (args, kwargs)
             )
-        result = operator.call(*args, **kwargs)
-        if operator.name == "convolution" and (layout := convolution_layout(*args[:2])) != torch.contiguous_format:
-            result = result.contiguous(memory_format=layout)
+        result = cuda_result(operator, args, kwargs)
+        if any(tensor.layout != torch.strided for tensor in (*operands, *tensors_in(result))):
+            raise MemwatchError(f"explain cannot count sparse tensors, and the model's {operator.name} uses one")
         if operands and (result is args[0] if operator.writes else not _shares_storage(result, operands)):
             self._results[key] = replace_all(torch.Tensor, _Blank, result)
         return result
-
-
-def convolution_layout(*tensors: torch.Tensor) -> torch.memory_format:
-    """cuDNN works with channels last if the input or the weight is laid out so."""
-    if any(each.dim() in (4, 5) and each.stride(1) == 1 and not each.is_contiguous() for each in tensors):
-        return torch.channels_last if tensors[0].dim() == 4 else torch.channels_last_3d
-    return torch.contiguous_format
 
 
 class _Blank:
@@ -161,7 +172,7 @@ def _rebuild(result: Any) -> Any:
 def _signature(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
-    return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
+    return tuple(map(_signature, value)) if type(value) in (list, tuple) else (type(value), value)
 
 
 def _shares_storage(result: Any, operands: list[torch.Tensor]) -> bool:
@@ -186,6 +197,8 @@ class _CudaIsMeta(TorchFunctionMode):
             return args[0].to(_META)
         if func is torch.Tensor.to and len(args) > 1 and _is_gpu(args[1]):
             args[1] = _META
+        elif func in (torch.Tensor.numpy, torch.Tensor.__array__):
+            args[0] = args[0].cpu()
         elif func is torch.Tensor.__getitem__ and isinstance(args[1], tuple):
             args[1] = tuple(torch.tensor(each) if _is_index_list(each) else each for each in args[1])
         elif func in _FROM_DATA and len(args) > (data := _FROM_DATA[func]) and not torch.is_tensor(args[data]):

@@ -148,4 +148,6 @@ def describe_failure(error: BaseException) -> str:
 def failure_place(error: BaseException) -> str:
     """` at FILE:LINE (code)` for the innermost frame in the user's code, or nothing if there is none."""
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    return "".join(f" at {line.file}:{line.line} ({line.code or '?'})" for line in user_lines(places[::-1])[:1])
+    if not (lines := user_lines(places[::-1])):
+        return ""
+    return f" at {lines[0]['file']}:{lines[0]['line']}" + (f" ({lines[0]['code']})" if lines[0]["code"] else "")

@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,60 +17,58 @@ _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _IMMUTABLE = (bool, int, float, str, type(None))
 
 
-class Twins(TorchFunctionMode):
-    """While it is entered, `copy.deepcopy` of a tensor gives a meta tensor."""
+class _DeepCopies(TorchFunctionMode):
+    """Makes `copy.deepcopy` pass tensors to a function, wherever it finds them."""
 
-    def __init__(self, values: KnownValues) -> None:
+    def __init__(self, copy_tensor: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
-        self.of_tensors: dict[int, torch.Tensor] = {}
-        self._values = values
-        self._memo: dict[int, Any] = {}
-        self._originals: list[torch.Tensor] = []  # Held so that no other object takes their ids.
-        self._inputs: list[torch.Tensor] | None = None
-        self._resize: Any = None
+        self.copy_tensor = copy_tensor
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Keywords | None = None) -> Any:
-        if func is not torch.Tensor.__deepcopy__:
-            return func(*args, **kwargs or {})
-        return self._tensor(args[0]) if self._inputs is None else self._input(args[0], self._inputs)
+        return self.copy_tensor(args[0]) if func is torch.Tensor.__deepcopy__ else func(*args, **kwargs or {})
 
-    def model(self, model: nn.Module) -> nn.Module:
-        for parameter in model.parameters():
-            if isinstance(parameter, nn.UninitializedParameter):
-                twin: torch.Tensor = nn.UninitializedParameter(parameter.requires_grad, "meta", parameter.dtype)
-            else:
-                twin = nn.Parameter(self._tensor(parameter), parameter.requires_grad)
-                if twin.numel() > 1:  # With its weights known, a whole network could be computed for real.
-                    self._values.forget(twin)
-            vars(twin).update(vars(parameter))
-            self._memo[id(parameter)] = self.of_tensors[id(parameter)] = twin
-        modules = list(model.modules())
+
+class Twin:
+    def __init__(self, original: nn.Module, values: KnownValues) -> None:
+        self.tensors: dict[int, torch.Tensor] = {}
+        """By the id of the original."""
+        self._values = values
+        self._originals: list[torch.Tensor] = []  # Held so that no other object takes their ids.
+        self._memo: dict[int, Any] = {id(each): self._tensor(each) for each in original.parameters()}
+        modules = list(original.modules())
         plain = [module for module in modules if unwrapped(module) is module]
         self._memo |= {id(module): object.__new__(type(module)) for module in plain}
         self._memo |= {id(module): self._memo[id(unwrapped(module))] for module in modules}
-        with self:
+        with _DeepCopies(self._tensor):
             for module in plain:
                 state = vars(module)
                 with suppress(RuntimeError):  # Parametrized modules refuse.
                     state = module.__getstate__()
                 vars(self._memo[id(module)]).update({name: self._copy(value) for name, value in state.items()})
-        for module in plain:
-            if isinstance(module, nn.RNNBase):
-                self._memo[id(module)].__setstate__(vars(self._memo[id(module)]))
-        made: nn.Module = self._memo[id(model)]
-        return made
+        self.model: nn.Module = self._memo[id(original)]
+        for module in self.model.modules():
+            if isinstance(module, nn.RNNBase):  # It keeps a second list of its weights.
+                module.__setstate__(vars(module))
 
-    def inputs(self, arguments: Any, resize: Any) -> tuple[Any, list[torch.Tensor]]:
+    def inputs(self, arguments: list[Any], resize: Callable[[Any], torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
         """A copy of the arguments, and the tensors in it, each of which has been through `resize`."""
-        self._inputs, self._resize = [], resize
-        with self:
-            return [self._copy(each) for each in arguments], self._inputs
+        made = []
+
+        def copy_input(tensor: torch.Tensor) -> torch.Tensor:
+            made.append(twin := resize(tensor.detach().to("meta", copy=True)))
+            if twin.is_floating_point() or twin.is_complex():
+                self._values.forget(twin)
+            self._values.mark_as_input(twin)
+            return twin.requires_grad_(tensor.requires_grad)
+
+        with _DeepCopies(copy_input):
+            return copy.deepcopy(arguments, self._memo), made
 
     def optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         """The same settings over the twin's parameters, with no state yet."""
         twin = object.__new__(type(optimizer))
         groups = [
-            group | {"params": [self.of_tensors[id(each)] for each in group["params"] if id(each) in self.of_tensors]}
+            group | {"params": [self.tensors[id(each)] for each in group["params"] if id(each) in self.tensors]}
             for group in optimizer.param_groups
         ]
         twin.__setstate__({"defaults": dict(optimizer.defaults), "state": defaultdict(dict), "param_groups": groups})
@@ -78,29 +77,28 @@ class Twins(TorchFunctionMode):
     def _copy(self, value: Any) -> Any:
         if isinstance(value, _IMMUTABLE):
             return value
-        if isinstance(value, dict) and not value:  # Most of a module's attributes are empty tables of hooks.
-            return copy.copy(value)
+        if isinstance(value, dict | set) and not value:  # Most of a module's attributes are empty tables of hooks.
+            return value.copy()
         try:
             return copy.deepcopy(value, self._memo)
         except (TypeError, RuntimeError):  # A lock, an open file or a process group is shared instead.
             return value
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, nn.UninitializedBuffer):
-            return nn.UninitializedBuffer(device="meta", dtype=tensor.dtype)
-        twin = tensor.detach().to("meta", copy=True).requires_grad_(tensor.requires_grad)
-        self._originals.append(tensor)
-        self.of_tensors[id(tensor)] = twin
-        return twin
-
-    def _input(self, tensor: torch.Tensor, made: list[torch.Tensor]) -> torch.Tensor:
-        twin: torch.Tensor = self._resize(tensor.detach().to("meta", copy=True))
-        if twin.is_floating_point() or twin.is_complex():
-            self._values.forget(twin)
+        if nn.parameter.is_lazy(tensor):
+            lazy: Any = type(tensor)
+            twin: torch.Tensor = lazy(tensor.requires_grad, device="meta", dtype=tensor.dtype)
+        elif isinstance(tensor, nn.Parameter):
+            twin = nn.Parameter(torch.empty_like(tensor, device="meta"), tensor.requires_grad)
+            vars(twin).update(vars(tensor))
+            if twin.numel() == 1:  # With all its weights known, a whole network could be computed for real.
+                self._values.follow_copy(tensor, twin)
         else:
-            self._values.mark_as_input(twin)
-        made.append(twin)
-        return twin.requires_grad_(tensor.requires_grad)
+            twin = torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
+            self._values.follow_copy(tensor, twin)
+        self._originals.append(tensor)
+        self.tensors[id(tensor)] = twin
+        return twin
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from memwatch.torch_private.dispatch import Kernel, Operator
+from memwatch.torch_private.dispatch import Arguments, Kernel, Keywords, Operator
 
 _aten = torch.ops.aten
 _FLASH_WIDEST_HEAD = 256
@@ -79,7 +79,7 @@ class _FusedRmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None]:
         tensor, weight, _ = context.saved_tensors
-        return torch.empty_like(tensor), None if weight is None else torch.empty_like(weight), None
+        return gradients[0].contiguous() * 1, None if weight is None else torch.empty_like(weight), None
 
 
 def _rms_norm(operator: Operator, tensor: Tensor, shape: list[int], weight: Any = None, eps: Any = None) -> Any:
@@ -99,3 +99,19 @@ AS_ON_CUDA: dict[str, Kernel] = {
     "rms_norm": _rms_norm,
     "_pack_padded_sequence": _pack_sequences,
 }
+
+
+def convolution_layout(*tensors: torch.Tensor) -> torch.memory_format:
+    """cuDNN works with channels last if the input or the weight is laid out so."""
+    if any(each.dim() in (4, 5) and each.stride(1) == 1 and not each.is_contiguous() for each in tensors):
+        return torch.channels_last if tensors[0].dim() == 4 else torch.channels_last_3d
+    return torch.contiguous_format
+
+
+def cuda_result(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    """A meta kernel's result, put right where CUDA's has another layout or takes more dtypes."""
+    if operator.name == "_grouped_mm":
+        narrowed = [each.to(torch.bfloat16) for each in args[:2]]
+        return operator.call(*narrowed, *args[2:], **kwargs).to(args[0].dtype)
+    result = operator.call(*args, **kwargs)
+    return result.contiguous(memory_format=convolution_layout(*args[:2])) if operator.name == "convolution" else result

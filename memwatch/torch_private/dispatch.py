@@ -8,7 +8,6 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Kernel = Callable[..., Any]
@@ -17,6 +16,7 @@ Keywords = dict[str, Any]
 
 # A key above autograd that no backend uses, and that is off unless a thread asks for it.
 _SPARE_KEY = "TESTING_ONLY_GenericMode"
+_SEQUENCES = (list, tuple)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,9 @@ class Operator:
     reads_values: bool
 
     def written(self, args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
-        given = dict(zip(self.parameters, args, strict=False)) | kwargs if self.writes else {}
+        if not self.writes:
+            return []
+        given = dict(zip(self.parameters, args, strict=False)) | kwargs
         return tensors_in([given.get(name) for name in self.writes])
 
 
@@ -113,13 +115,23 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
     """The tensors among a kernel's arguments or results, which nest only in lists and tuples."""
-    if isinstance(values, torch.Tensor):
-        return [values]
-    return [found for each in values for found in tensors_in(each)] if isinstance(values, list | tuple) else []
+    found = []
+    for each in values if isinstance(values, _SEQUENCES) else (values,):
+        if isinstance(each, torch.Tensor):
+            found.append(each)
+        elif isinstance(each, _SEQUENCES):
+            found += tensors_in(each)
+    return found
 
 
 def replace_all(kind: type, replace: Callable[[Any], Any], values: Any) -> Any:
-    return _pytree.tree_map_only(kind, replace, values)
+    if isinstance(values, kind):
+        return replace(values)
+    if isinstance(values, dict):
+        return {name: replace_all(kind, replace, each) for name, each in values.items()}
+    if type(values) in (list, tuple):
+        return type(values)([replace_all(kind, replace, each) for each in values])
+    return values
 
 
 def version(tensor: torch.Tensor) -> int:

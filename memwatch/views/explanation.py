@@ -15,7 +15,6 @@ from memwatch.wording import GIB, format_bytes, format_inputs, format_shape
 
 MOST_ROWS = 10
 MOST_TYPES = 6
-MOST_SAVED = 2
 _AMOUNTS = ("saved_bytes", "after_forward_bytes", "at_peak_bytes")
 _AMOUNT_HEADS = (">Keeps for\nbackward", ">After\nforward", ">At the\npeak")
 
@@ -52,7 +51,7 @@ def _summary(explanation: dict[str, Any]) -> Group:
     mode = "under no_grad" if explanation["no_grad"] else "one training step"
     autocast = f", {explanation['autocast']} autocast" if explanation["autocast"] else ""
     peak = explanation["peak_at"]
-    where = f"in {peak['phase']}" + (f", at {peak['layer']}" if peak["layer"] else "")
+    where = f"in {peak['phase']}" + (f", at {layer_label(peak['layer'])}" if peak["layer"] else "")
     phases = explanation["phase_peak_bytes"]
     facts = [
         ("after forward", _exact(explanation["after_forward_bytes"])),
@@ -104,15 +103,17 @@ def _layers(layers: list[dict[str, Any]], all_layers: bool) -> Table:
     """The same layer of repeated blocks is one row."""
     groups = [[layer] for layer in layers]
     if not all_layers:
-        groups = _grouped(
-            layers,
-            ((_pattern(each["name"]), each["type"], str(each["saved"]), str(each["outputs"])) for each in layers),
-        )
+        groups = _grouped(layers, ((_pattern(each["name"]), each["type"], _kept(each)) for each in layers))
     shown = groups if all_layers else groups[:MOST_ROWS]
-    rows = [(_name(group), *map(_amount, _totals(group)), _saved(group[0]["saved"])) for group in shown]
+    rows = [(_name(group), *map(_amount, _totals(group)[1:]), _kept(group[0])) for group in shown]
     if rest := [layer for group in groups[len(shown) :] for layer in group]:
-        rows.append((f"{len(rest):,} more (--all-layers)", *map(_amount, _totals(rest)), ""))
-    return _table(("Layer", *_AMOUNT_HEADS, "What each keeps"), rows)
+        rows.append((f"{len(rest):,} more (--all-layers)", *map(_amount, _totals(rest)[1:]), ""))
+    return _table(("Layer", *_AMOUNT_HEADS[1:], "Each keeps\nfor backward"), rows)
+
+
+def layer_label(name: str) -> str:
+    """An nn.Sequential names its layers by number, and the model itself has no name."""
+    return f"model.{name}" if name[:1].isdigit() else name or "model"
 
 
 def _pattern(name: str) -> str:
@@ -120,18 +121,18 @@ def _pattern(name: str) -> str:
 
 
 def _name(group: list[dict[str, Any]]) -> str:
-    name, kind = group[0]["name"] or "model", group[0]["type"]
-    return f"{_pattern(name)} ({len(group)} {kind})" if len(group) > 1 else f"{name} ({kind})"
+    name, kind = layer_label(group[0]["name"]), group[0]["type"]
+    return f"{_pattern(name)} x{len(group)}" if len(group) > 1 else f"{name} ({kind})"
 
 
-def _saved(saved: list[dict[str, Any]]) -> str:
-    largest = sorted(saved, key=lambda each: -each["bytes"])
-    lines = [
-        f"{format_shape(each['shape'])} {each['dtype']}"
-        for each in largest[:MOST_SAVED]
-        if each["bytes"] * 100 > largest[0]["bytes"]
-    ]
-    return "\n".join(lines) + (f" +{len(saved) - len(lines)}" if len(saved) > len(lines) else "")
+def _kept(layer: dict[str, Any]) -> str:
+    """The largest tensor, and how many more are not negligible."""
+    saved = sorted(layer["saved"], key=lambda each: -each["bytes"])
+    if not saved:
+        return ""
+    more = sum(100 * each["bytes"] > saved[0]["bytes"] for each in saved[1:])
+    dtype = "" if saved[0]["dtype"] == "float32" else f" {saved[0]['dtype']}"
+    return format_shape(saved[0]["shape"]) + dtype + (f" and {more} more" if more else "")
 
 
 def _advice(advice: list[dict[str, Any]]) -> Table:
