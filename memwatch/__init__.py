@@ -1,1 +1,53 @@
-"""An always-on memory monitor for long PyTorch training jobs."""
+"""An always-on memory monitor for long PyTorch training jobs.
+
+import memwatch
+memwatch.start()
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from memwatch.agent import session as _session
+from memwatch.errors import MemwatchError
+
+if TYPE_CHECKING:
+    from memwatch.planning.explain import explain
+    from memwatch.planning.sweep import sweep
+
+__all__ = ["MemwatchError", "diagnose", "explain", "report", "start", "step", "stop", "sweep"]
+
+
+def start(**settings: object) -> _session.Session:
+    """Watches this process. Call it before or after building the model; a second call is harmless.
+
+    Arguments override the MEMWATCH_* variables of the same name. Only a bad setting raises.
+    """
+    return _session.start(settings)
+
+
+def stop() -> None:
+    """Ends the recording and removes memwatch's hooks. `start` may follow."""
+    _session.stop()
+
+
+def step(batch: object = None) -> None:
+    """Marks steps by hand, in place of finding them. Call it at the top of each iteration, with that step's inputs."""
+    _session.step(batch)
+
+
+def report() -> dict[str, Any]:
+    """This run so far, as `memwatch report --json` gives it. A notebook draws it."""
+    return _session.report()
+
+
+def diagnose() -> dict[str, Any]:
+    """Names the largest holders of memory now and, from the second call on, what grew since the previous call."""
+    from memwatch.diagnosis.leak import diagnose_now
+
+    return diagnose_now()
+
+
+def __getattr__(name: str) -> object:
+    if name in ("explain", "sweep"):  # these import torch
+        return getattr(import_module(f"memwatch.planning.{name}"), name)
+    raise AttributeError(f"module 'memwatch' has no attribute {name!r}")

@@ -3,6 +3,7 @@
 import threading
 import time
 
+from memwatch.budget import Budget
 from memwatch.probes.host import HostProbe
 
 # Memory is touched at a few GiB a second, so a spike worth an alert lasts several of these.
@@ -10,28 +11,53 @@ _INTERVAL = 0.003
 
 
 class HostPeak:
-    """A thread samples RSS between `begin` and `end`, and sleeps otherwise."""
+    """A thread samples between `begin` and `end`, and sleeps otherwise.
+
+    RSS misses what fits in freed heap, and the heap's own figures can take milliseconds, so both are used.
+    """
 
     def __init__(self) -> None:
+        self.kept = 0  # of the last stretch's peak, what was still held at its end
         self._probe = HostProbe()
-        self._start = self._highest = 0
+        self._heap_budget = Budget(0.01, savings=0.02)
+        self._start: tuple[int, int] | None = None
+        self._highest = 0
+        self._file_backed = 0
         self._sampling = threading.Event()
         self._closed = False
         self._thread = threading.Thread(target=self._sample_while_asked, name="memwatch-peak", daemon=True)
         self._thread.start()
 
     def begin(self) -> None:
-        self._start = self._highest = self._probe.rss() or 0
-        self._sampling.set()
+        self._highest = 0
+        self._start = self._probe.read()
+        if self._start:
+            self._file_backed = (self._probe.rss() or 0) - self._start[1]
+            self._sampling.set()
 
     def sample(self) -> None:
-        self._highest = max(self._probe.rss() or 0, self._highest)
+        start = self._start
+        if start is None:
+            return
+        if self._heap_budget.allows():
+            began = time.thread_time()
+            held, anonymous = self._probe.read() or start
+            self._heap_budget.spend(time.thread_time() - began)
+            growth = max(held - start[0], anonymous - start[1])
+        else:
+            growth = (self._probe.rss() or 0) - self._file_backed - start[1]
+        if start is self._start:  # the thread may have been overtaken by the next stretch
+            self._highest = max(growth, self._highest)
 
     def end(self) -> int | None:
         """Bytes above the start."""
         self._sampling.clear()
-        self.sample()
-        return self._highest - self._start if self._start else None
+        start, self._start = self._start, None
+        if start is None:
+            return None
+        held, anonymous = self._probe.read() or start
+        self.kept = max(0, held - start[0])
+        return max(self._highest, self.kept, anonymous - start[1])
 
     def close(self) -> None:
         self._closed = True

@@ -28,7 +28,6 @@ EVENT_SECONDS = 600
 
 MOST_SHAPES = 100
 MOST_CONVOLUTIONS = 200
-MOST_ALERTS = 50
 
 
 class Line(TypedDict):
@@ -85,7 +84,7 @@ class Holding(TypedDict):
 
 
 class PostMortem(TypedDict):
-    fatal: bool
+    fatal: bool | None  # None until a later step completes or the process ends
     cause: Literal["leak", "shape", "fragmentation", "other_process", "too_big", "unknown"]
     step: int
     phase: str | None
@@ -108,10 +107,11 @@ class Finding(TypedDict, total=False):
 
 
 class Alert(TypedDict):
-    """One cause. Its identity within a process is (kind, memory, inputs) for a spike, else (kind, memory)."""
+    """One cause. Within a process, kind, memory and variant identify it."""
 
     kind: Kind
     memory: str  # "cuda:0", "host" or "workers"
+    variant: str | None  # of a spike: "cliff", "large_input", "evaluation" or "oom"
     severity: Severity
     fired_step: int
     fired_at: float
@@ -216,6 +216,7 @@ def new_alert(kind: Kind, memory: str, severity: Severity, step: int, now: float
     return Alert(
         kind=kind,
         memory=memory,
+        variant=None,
         severity=severity,
         fired_step=step,
         fired_at=now,

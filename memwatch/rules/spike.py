@@ -17,6 +17,7 @@ SETTLING_STEPS = 16  # before which there is no usual step
 PATIENCE_STEPS = 12  # to tell an outlier from the start of a dearer phase
 MOST_TRACKED = 1024
 _RECENT_STEPS = 128
+_FARTHEST_NEIGHBOUR = 3  # a much smaller input predicts nothing
 
 
 class ShapeCost:
@@ -35,6 +36,9 @@ class ShapeCost:
         self.cost: int | None = None
         self.latest: int | None = None
 
+    def as_lists(self) -> list[list[int]]:
+        return [list(shape) for shape in self.inputs]
+
 
 class Spike(NamedTuple):
     shape: ShapeCost
@@ -42,10 +46,13 @@ class Spike(NamedTuple):
     usual: int
     neighbour: ShapeCost | None  # the nearest cheap shape
     cliff: bool  # the input's size does not explain the cost
+    beside_training: bool
 
 
 def is_cliff(cost: int, size: int, neighbour_cost: int, neighbour_size: int) -> bool:
     """Whether a shape costs far more than its neighbour predicts, even if cost grows with the square of the size."""
+    if size > _FARTHEST_NEIGHBOUR * neighbour_size:
+        return False
     predicted = neighbour_cost * max(1.0, size / max(neighbour_size, 1)) ** 2
     return cost >= CLIFF_RATIO * predicted and cost - predicted >= LEAST_EXCESS
 
@@ -56,6 +63,7 @@ class SpikeRule:
         self.spikes: dict[ShapeCost, Spike] = {}
         self.distinct = 0
         self.usual = 0
+        self.level = 0  # what a device holds between steps; an outlier must be large beside that too
         self._recent: deque[int] = deque(maxlen=_RECENT_STEPS)
         self._ticks = 0
         self._next_review = SETTLING_STEPS
@@ -129,7 +137,9 @@ class SpikeRule:
             and (neighbour.evaluation == shape.evaluation or shape.evaluation)
             and is_cliff(cost, shape.size, max(neighbour.cost or 0, self.usual), neighbour.size)
         )
-        return Spike(shape, cost, self.usual, neighbour, cliff) if cliff or self._is_outlier(shape, cost) else None
+        if cliff or self._is_outlier(shape, cost):
+            return Spike(shape, cost, self.usual, neighbour, cliff, self._trains)
+        return None
 
     def _is_outlier(self, shape: ShapeCost, cost: int) -> bool:
         ordinary = self.usual
@@ -137,7 +147,7 @@ class SpikeRule:
             if step_up >= max(GAP_RATIO * ordinary, OUTLIER_RATIO * self.usual):
                 break
             ordinary = max(ordinary, step_up)
-        if cost <= ordinary:
+        if cost <= ordinary or cost - self.usual < self.level / 4:
             return False
         dear = [recent > ordinary for recent in self._recent]
         starts_a_phase = shape not in self.spikes and sum(dear[-PATIENCE_STEPS:]) > 0.75 * PATIENCE_STEPS

@@ -1,0 +1,3 @@
+from memwatch.cli.main import main
+
+main()

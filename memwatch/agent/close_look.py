@@ -1,0 +1,128 @@
+"""The dearer measurements, taken only on new shapes and on a rare sample of steps."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+import torch
+from torch.nn import Module
+
+from memwatch.agent.faults import Faults
+from memwatch.agent.memories import Memories
+from memwatch.budget import Budget
+from memwatch.diagnosis.breakdown import Breakdown
+from memwatch.diagnosis.shape_study import ShapeStudy
+from memwatch.probes.cuda import Reading
+from memwatch.probes.host_peak import HostPeak
+from memwatch.rules.spike import ShapeCost
+from memwatch.torch_private.modules import compiled_frames
+
+# On the host a shape's cost is sampled this often, and then taken as known. A device's is read at every step.
+READINGS_WANTED = 3
+STUDY = "studying shapes"
+_BREAKDOWN = "the breakdown"
+_HOST_PEAK = "sampling host peaks"
+_HOST_PEAK_SECONDS = 100e-6  # what waking the sampling thread costs
+_MOST_PROFILE_SECONDS = 30
+
+
+class CloseLook:
+    def __init__(
+        self, memories: Memories, study: ShapeStudy, breakdown: Breakdown, faults: Faults, share: float
+    ) -> None:
+        self._memories, self._study, self._breakdown, self._faults = memories, study, breakdown, faults
+        self._budget = Budget(share / 2, savings=0.1)
+        self._host_peak: HostPeak | None = None
+        self._largest = 0
+        self._segments = 0
+        self._next_profile = self._profile_rest = 0.0
+        self._shape: ShapeCost | None = None
+        self._step = self._compiled = 0
+        self._host_cost: int | None = None
+        self._study_due = self._studying = self._sampling = self._profiling = False
+
+    def has_requests(self) -> bool:
+        return bool(self._study.wanted) or perf_counter() >= self._next_profile
+
+    def begin(self, shape: ShapeCost, step: int) -> bool:
+        """False if there is nothing to look at in this segment."""
+        now = perf_counter()
+        is_new = shape.readings < READINGS_WANTED
+        self._profiling = now >= self._next_profile
+        self._study_due = (is_new and shape.steps == 1) or shape.inputs in self._study.wanted
+        if self._profiling or self._segments < READINGS_WANTED:
+            self._memories.find_devices()
+        self._sampling = is_new and not self._memories.devices and (shape.size > self._largest or self._budget.allows())
+        if not (self._profiling or self._study_due or self._sampling or (is_new and self._memories.devices)):
+            return False
+        self._shape, self._step, self._host_cost = shape, step, None
+        self._segments += 1
+        self._compiled = compiled_frames()
+        if self._sampling:
+            self._largest = max(self._largest, shape.size)
+            self._faults.attempt(_HOST_PEAK, self._begin_host_peak)
+            self._budget.spend(2 * (perf_counter() - now) + _HOST_PEAK_SECONDS)
+        return True
+
+    def call_began(self, model: Module) -> None:
+        if self._study_due and self._shape:
+            self._study_due, self._studying = False, True
+            memory = self._memories.devices[0].name if self._memories.devices else "host"
+            self._faults.attempt(STUDY, self._study.begin, model, self._shape.inputs, self._step, memory)
+
+    def call_ended(self) -> None:
+        evaluation = bool(self._shape and self._shape.evaluation)
+        if self._sampling and self._host_peak:
+            self._host_peak.sample()
+            if evaluation and not torch.is_grad_enabled():  # what follows is the next batch's loading
+                self._sampling, self._host_cost = False, self._host_peak.end()
+        if self._profiling and not evaluation:
+            self._faults.attempt(_BREAKDOWN, self._breakdown.forward_ended, self._memories.devices)
+
+    def optimizer_began(self) -> None:
+        if self._profiling:
+            self._faults.attempt(_BREAKDOWN, self._breakdown.backward_ended, self._memories.devices)
+
+    def end(self, shape: ShapeCost, stepped: bool) -> tuple[Sequence[Reading], int | None, bool]:
+        """The devices' readings, the host's cost, and whether they are what this shape usually costs."""
+        if self._sampling and self._host_peak and (above := self._host_peak.end()) is not None:
+            self._host_cost = above if shape.evaluation else above - self._host_peak.kept
+        self._end_study()
+        devices = self._memories.devices
+        if self._profiling and stepped:
+            for device in devices:
+                device.end_phase("optimizer")
+        readings = [device.take() for device in devices]
+        if self._profiling:
+            self._end_profile(readings, stepped)
+        # One-off costs: libraries loading, a compilation, cuDNN trying every engine.
+        one_off = compiled_frames() != self._compiled or (
+            (not shape.readings and torch.backends.cudnn.benchmark) if devices else self._segments == 1
+        )
+        shape.readings += bool(devices) or self._host_cost is not None or _HOST_PEAK in self._faults.reasons
+        self._shape, self._sampling = None, False
+        return readings, self._host_cost, not one_off
+
+    def close(self) -> None:
+        self._end_study()
+        self._faults.attempt("closing the shape study", self._study.close)
+        if self._host_peak:
+            self._host_peak.close()
+            self._host_peak = None
+
+    def _begin_host_peak(self) -> None:
+        self._host_peak = self._host_peak or HostPeak()
+        self._host_peak.begin()
+
+    def _end_study(self) -> None:
+        if self._studying:
+            self._studying = False
+            self._faults.attempt("ending a shape's study", self._study.end)
+
+    def _end_profile(self, readings: Sequence[Reading], stepped: bool) -> None:
+        began = perf_counter()
+        self._faults.attempt(_BREAKDOWN, self._breakdown.segment_ended, self._memories.devices, readings, stepped)
+        self._profiling = False
+        # Often while the job sets itself up, then seldom.
+        if self._segments >= READINGS_WANTED:
+            self._profile_rest = min(_MOST_PROFILE_SECONDS, 2 * self._profile_rest + 0.1)
+            self._next_profile = began + max(self._profile_rest, 2000 * (perf_counter() - began))

@@ -1,0 +1,103 @@
+"""Feeds samples to the rules in batches, where caches are warm, and turns early warnings into alerts."""
+
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+from memwatch.agent.alerts import AlertBook
+from memwatch.agent.faults import Faults
+from memwatch.agent.leaks import Leaks, Level, Series
+from memwatch.agent.memories import Memories
+from memwatch.agent.pressure import Pressure
+from memwatch.agent.spikes import Spikes
+from memwatch.probes.cuda import Reading
+from memwatch.rules.spike import ShapeCost
+
+# The shape; whether its cost counts; the series and position; the devices; the host's levels; the host's cost.
+Sample = tuple[ShapeCost, bool, Series | None, int, Sequence[Reading], tuple[int, int] | None, int | None]
+
+
+class Judge:
+    def __init__(self, memories: Memories, leaks: Leaks, spikes: Spikes, alerts: AlertBook, faults: Faults) -> None:
+        self.lock = threading.RLock()  # of the rules and alerts; never held during I/O of ours
+        self.waiting: deque[Sample] = deque()
+        self.steps = 0
+        self.clock_offset = time.time() - time.perf_counter()
+        self.leaks, self.spikes, self.pressure = leaks, spikes, Pressure(alerts)
+        self._memories, self._faults = memories, faults
+        self._judged_steps = 0
+        self._file_backed: int | None = None
+
+    def judge_on_training_thread(self) -> bool:
+        """True if a diagnosis wants to be called again after the next step."""
+        with self.lock:
+            self.judge_waiting()
+            return self.leaks.is_diagnosing() and bool(self._faults.attempt("leak diagnosis", self.leaks.diagnose))
+
+    def judge_waiting(self) -> None:
+        """The caller holds the lock."""
+        if not self.waiting:
+            return
+        samples = [self.waiting.popleft() for _ in range(len(self.waiting))]
+        now = time.time()
+        self.clock_offset = now - time.perf_counter()
+        first, self._judged_steps = min(self._judged_steps + 1, self.steps), self.steps
+        levels: defaultdict[tuple[str, Series], list[Level]] = defaultdict(list)
+        for number, device in enumerate(self._memories.devices):
+            seen = [(sample, sample[4][number]) for sample in samples if len(sample[4]) > number]
+            for (shape, _, series, position, *_), reading in seen:
+                if series:
+                    levels[device.name, series].append((position, reading.allocated, shape.size))
+                if shape.evaluation and reading.peak > device.phase_peaks.get("evaluation", 0):
+                    device.phase_peaks["evaluation"] = reading.peak
+            if seen:
+                held = [reading.allocated for _, reading in seen]
+                peak = max([reading.peak for _, reading in seen])
+                self._memories.traces[device.name].add((first, self.steps, now, min(held), max(held), peak))
+                usual = [reading for sample, reading in seen if sample[1]]
+                self._faults.attempt("early warning", self.pressure.observe_device, device, usual, self.steps)
+        self._note_host(samples, levels, first, now)
+        self._faults.attempt("the leak rule", self.leaks.observe, levels, self.steps)
+        self._faults.attempt("the spike rule", self._observe_costs, samples)
+
+    def restart(self) -> None:
+        """Steps are counted from 1 again."""
+        with self.lock:
+            self.judge_waiting()
+            self._memories.traces.clear()
+            self.leaks.restart()
+            self.steps = self._judged_steps = 0
+
+    def _note_host(
+        self, samples: list[Sample], levels: defaultdict[tuple[str, Series], list[Level]], first: int, now: float
+    ) -> None:
+        held, resident = [], 0
+        for shape, _, series, position, _, host, _ in samples:
+            if host and series:
+                levels["host", series].append((position, host[0], shape.size))
+                held.append(host[0])
+                resident = host[1]
+                last = series, position
+        if held:
+            if last[0] != "evaluation":
+                levels["host", "resident"].append((last[1], resident, 0))
+            if self._file_backed is None or self.steps < 10:
+                self._file_backed = max(0, (self._memories.host.rss() or 0) - resident)
+            peak = max(resident, max(held) + max([sample[6] or 0 for sample in samples])) + self._file_backed
+            self._memories.traces["host"].add((first, self.steps, now, min(held), max(held), peak))
+
+    def _observe_costs(self, samples: list[Sample]) -> None:
+        rule, devices = self.spikes.rule, self._memories.devices
+        changed = False
+        for shape, counts, _, _, readings, _, cost in samples:
+            for device, reading in zip(devices, readings, strict=False):
+                # What a training step leaves behind, such as optimizer state, is not its shape's doing.
+                base = reading.start if shape.evaluation else max(reading.start, reading.allocated)
+                if cost is None or reading.peak - base > cost:
+                    cost, shape.memory, rule.level = reading.peak - base, device.name, base
+            if counts and readings and shape.cost is not None and (cost or 0) > 2 * (shape.latest or 0):
+                self.spikes.note_jump(shape, cost or 0)
+            changed |= rule.observe(shape, cost if counts else None)
+        if changed or self.spikes.unexplained:
+            self.spikes.update(self.steps)

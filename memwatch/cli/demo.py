@@ -1,0 +1,43 @@
+"""`memwatch demo`."""
+
+import os
+import shutil
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import typer
+
+from memwatch.settings import Settings, load_settings
+
+
+def demo() -> None:
+    """Watch a small job with a leak and a spike. Needs no GPU."""
+    from memwatch.cli.job import Job
+    from memwatch.cli.report import report
+
+    # A demonstration must page nobody.
+    settings = load_settings(run=f"demo-{time.strftime('%H%M%S')}")
+    os.environ |= {"MEMWATCH_RUN": str(settings.run), "MEMWATCH_ALERTMANAGER": ",", "MEMWATCH_DISABLE": "0"}
+    print("Training a small model on the CPU for about 20 s. It leaks, and one of its batches is far too long.\n")
+    threading.Thread(target=_show_link, args=(settings,), daemon=True).start()
+    # Outside the package, where its lines count as the user's code.
+    with tempfile.TemporaryDirectory() as folder:
+        script = shutil.copy(Path(__file__).with_name("demo_job.py"), Path(folder, "demo.py"))
+        job = Job([str(script)], load_settings())
+        status = job.wait()
+        recorded = job.wrap_up(status)
+    if recorded:
+        print(f"\n$ memwatch report {settings.run}")
+        report(settings.run)
+    raise typer.Exit(1 if status else 0)
+
+
+def _show_link(settings: Settings) -> None:
+    from memwatch.service.address import page_link
+
+    while not (link := page_link(settings)):
+        time.sleep(0.2)
+    shown = link if os.isatty(1) else "run `memwatch status` for the link"
+    print(f"Watch it live: {shown}\n", flush=True)

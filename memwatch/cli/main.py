@@ -1,0 +1,49 @@
+"""The `memwatch` command."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from memwatch.cli.demo import demo
+from memwatch.cli.explain import explain
+from memwatch.cli.report import report
+from memwatch.cli.run import run
+from memwatch.cli.serve import serve
+from memwatch.cli.status import status
+from memwatch.cli.sweep import sweep
+from memwatch.errors import MemwatchError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+# What follows the job's first word is the job's own.
+app.command(context_settings={"allow_interspersed_args": False})(run)
+for command in (status, report, serve, explain, sweep, demo):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"memwatch {version('memwatch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Says that a PyTorch job will run out of memory, why, and which line to change."""
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("memwatch: %(message)s"))
+    logging.getLogger("memwatch").addHandler(handler)
+    try:
+        app(prog_name="memwatch")
+    except (MemwatchError, OSError) as error:
+        print(f"memwatch: {error}", file=sys.stderr)
+        sys.exit(2)

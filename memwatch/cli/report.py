@@ -1,0 +1,33 @@
+"""`memwatch report`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from memwatch.settings import load_settings
+
+
+def report(
+    run: Annotated[str | None, typer.Argument(help="A name from `memwatch status`. Default: the latest run.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")] = None,
+) -> None:
+    """Show one run in full, live or finished."""
+    from memwatch.recording import layout, reader
+
+    settings = load_settings()
+    processes = reader.read_run(reader.find_run(settings.dir, run), settings.node)
+    if html:
+        from memwatch.views.page import standalone_page
+
+        layout.write_output(html, standalone_page(processes))
+    if as_json:
+        from memwatch.views.report import run_report
+
+        print(json.dumps(run_report(next(iter(processes.values()))["run"], processes.values()), indent=1))
+    elif not html:
+        from memwatch.views.terminal import show_run
+
+        show_run(processes)

@@ -1,0 +1,128 @@
+"""The last steps and the one in flight, in a memory-mapped file that survives SIGKILL.
+
+It lies in RAM (/dev/shm), never beside the recording: the training thread writes it, and that may be on NFS.
+"""
+
+import mmap
+import os
+import struct
+import tempfile
+from typing import NamedTuple
+
+from memwatch.recording.model import InFlight, Inputs, Step
+
+SLOTS = 64
+PREFIX = "memwatch-ring-"
+# Positions in `Ring.words`, and the values of the one at PHASE.
+STEPS, PHASE, IN_FLIGHT_STEP = 0, 1, 2
+IDLE, FORWARD, BACKWARD, OPTIMIZER, EVALUATION = range(5)
+PHASE_NAMES = {FORWARD: "forward", BACKWARD: "backward", OPTIMIZER: "optimizer", EVALUATION: "evaluation"}
+
+_LABEL_BYTES = 216
+_HEADER = struct.Struct(f"=qqq{_LABEL_BYTES}s")
+_LABEL = slice(24, _HEADER.size)
+# step, time, level, peak, inputs, and the step again, which differs if a kill tore the record
+_RECORD = struct.Struct(f"=qdqq{_LABEL_BYTES}sq")
+_SIZE = _HEADER.size + SLOTS * _RECORD.size
+_OFFSETS = range(_HEADER.size, _SIZE, _RECORD.size)
+
+
+class Progress(NamedTuple):
+    steps: int
+    in_flight: InFlight | None
+    recent_steps: list[Step]
+
+
+def label(inputs: Inputs) -> bytes:
+    """As many of the inputs as fit in a record."""
+    text = ";".join([",".join(map(str, shape)) for shape in inputs]) + ";" * bool(inputs)
+    return text.encode()[:_LABEL_BYTES].ljust(_LABEL_BYTES)
+
+
+class Ring:
+    def __init__(self) -> None:
+        """Without room for the file, `path` is None and the ring is in private memory."""
+        self.path: str | None = None
+        try:
+            self._map = self._map_file()
+        except OSError:
+            self.remove()
+            self._map = mmap.mmap(-1, _SIZE)
+        self.words = memoryview(self._map).cast("q")
+
+    def _map_file(self) -> mmap.mmap:
+        descriptor, self.path = tempfile.mkstemp(prefix=PREFIX, dir="/dev/shm" if os.path.isdir("/dev/shm") else None)
+        with open(descriptor, "r+b") as file:
+            # Real blocks: a write to a hole in a full file system would be SIGBUS.
+            file.write(bytes(_SIZE))
+            file.flush()
+            return mmap.mmap(descriptor, _SIZE)
+
+    def begin(self, step: int, inputs: bytes) -> None:
+        self._map[_LABEL] = inputs
+        self.words[IN_FLIGHT_STEP] = step
+
+    def set_steps(self, steps: int) -> None:
+        self.words[STEPS] = steps
+
+    def add(self, step: int, time: float, level: int, peak: int, inputs: bytes) -> None:
+        """An unknown level or peak is -1."""
+        _RECORD.pack_into(self._map, _OFFSETS[step % SLOTS], step, time, level, peak, inputs, step)
+        self.words[STEPS] = step
+
+    def clear(self) -> None:
+        self._map[:] = bytes(_SIZE)
+
+    def progress(self, last: int = SLOTS) -> Progress:
+        return _decode(self._map[:], last)
+
+    def remove(self) -> None:
+        remove_file(self.path)
+        self.path = None
+
+
+def read_file(path: str | None, last: int = SLOTS) -> Progress | None:
+    """None if the ring is gone, or out of reach as from another node."""
+    if not _is_ring(path):
+        return None
+    try:
+        with open(str(path), "rb") as file:
+            content = file.read(_SIZE + 1)
+            ours = os.fstat(file.fileno()).st_uid == os.getuid() or os.getuid() == 0
+    except OSError:
+        return None
+    return _decode(content, last) if ours and len(content) == _SIZE else None
+
+
+def remove_file(path: str | None) -> None:
+    if _is_ring(path) and os.path.isfile(str(path)):
+        os.unlink(str(path))
+
+
+def _is_ring(path: str | None) -> bool:
+    return os.path.basename(path or "").startswith(PREFIX)
+
+
+def _decode(content: bytes, last: int = SLOTS) -> Progress:
+    steps, phase, in_flight_step, inputs = _HEADER.unpack_from(content)
+    recent = []
+    for step in range(max(1, steps - last + 1), steps + 1):
+        first, time, level, peak, step_inputs, again = _RECORD.unpack_from(content, _OFFSETS[step % SLOTS])
+        if first == again == step:
+            recent.append(
+                Step(
+                    step=step,
+                    time=time,
+                    inputs=_shapes(step_inputs),
+                    level_bytes=level if level >= 0 else None,
+                    peak_bytes=peak if peak >= 0 else None,
+                )
+            )
+    if phase not in PHASE_NAMES:
+        return Progress(steps, None, recent)
+    return Progress(steps, InFlight(step=in_flight_step, phase=PHASE_NAMES[phase], inputs=_shapes(inputs)), recent)
+
+
+def _shapes(text: bytes) -> list[list[int]]:
+    whole = text.split(b";")[:-1]
+    return [[int(size) for size in shape.split(b",") if size.isdigit()] for shape in whole]

@@ -1,0 +1,82 @@
+"""What a process's end says about memory. Used by the job as it exits, and by readers after it has vanished."""
+
+from memwatch.recording.model import EVENT_SECONDS, Alert, PostMortem, Process, Status, new_alert
+from memwatch.wording import format_bytes, format_inputs
+
+
+def end(process: Process, status: Status) -> None:
+    """Sets the final status. A failed allocation with no completed step after it is what ended a failing job."""
+    process["status"] = status
+    for alert in process["alerts"]:
+        post_mortem = alert["post_mortem"]
+        if post_mortem and post_mortem["fatal"] is None:
+            post_mortem["fatal"] = status in ("failed", "killed")
+            alert["summary"] = describe_failure(alert["memory"], post_mortem, alert["inputs"])
+            if post_mortem["fatal"]:
+                process["status"], alert["severity"] = "oom", "critical"
+    if status == "finished":
+        process["in_flight"] = None
+
+
+def end_vanished(process: Process, stop_requested: bool, oom_killed: bool) -> None:
+    if process["recent_steps"]:
+        process["updated_at"] = max(process["updated_at"], process["recent_steps"][-1]["time"])
+    end(process, "terminated" if stop_requested and not oom_killed else "killed")
+    if process["status"] != "killed":
+        return
+    trouble = [alert for alert in process["alerts"] if _shows_trouble(alert, process["updated_at"])]
+    flight = process["in_flight"]
+    place = f"after step {process['steps']:,}"
+    if flight:
+        place = f"in step {flight['step']:,} ({flight['phase']}, input {format_inputs(flight['inputs'])})"
+    how = "was killed by the kernel for lack of memory" if oom_killed else "vanished without exiting"
+    severity = "critical" if oom_killed or trouble else "info"
+    killed = new_alert("killed", "host", severity, process["steps"], process["updated_at"], f"the job {how} {place}")
+    killed["inputs"] = flight["inputs"] if flight else None
+    if trouble:
+        killed["cause"] = f"not known; this was firing: {trouble[0]['summary']}"
+    else:
+        killed["cause"] = "not known; there was no sign of memory trouble"
+    killed["advice"] = "look in the scheduler's log and the kernel's (dmesg) for a signal or a crash"
+    if oom_killed:
+        _explain_oom_kill(process, killed, [alert for alert in trouble if alert["memory"] in ("host", "workers")])
+    process["alerts"] = [*process["alerts"], killed]
+
+
+def describe_failure(memory: str, post_mortem: PostMortem, inputs: list[list[int]] | None) -> str:
+    during = ", ".join(filter(None, [post_mortem["phase"], inputs and f"input {format_inputs(inputs)}"]))
+    text = f"out of memory on {memory} in step {post_mortem['step']:,}" + (f" ({during})" if during else "")
+    if post_mortem["requested_bytes"] is not None:
+        text += f": {format_bytes(post_mortem['requested_bytes'])} requested"
+        if post_mortem["free_bytes"] is not None:
+            text += f", {format_bytes(post_mortem['free_bytes'])} free"
+    return text + {True: "; the job died of it", False: "; the job survived", None: ""}[post_mortem["fatal"]]
+
+
+def _shows_trouble(alert: Alert, then: float) -> bool:
+    recent = alert["expires_at"] is None or then < alert["expires_at"] - EVENT_SECONDS / 2
+    return alert["resolved_step"] is None and recent
+
+
+def _explain_oom_kill(process: Process, killed: Alert, host_trouble: list[Alert]) -> None:
+    process["status"] = "oom"
+    host, flight = process["host"], process["in_flight"]
+    limit = f" of {format_bytes(host['limit_bytes'])}" if host["limit_bytes"] else ""
+    culprit = next((alert for alert in host_trouble if alert["kind"] == "leak"), None)
+    killed["cause"] = culprit["summary"] if culprit else f"the host's memory limit{limit} was reached"
+    killed["advice"] = (culprit and culprit["advice"]) or "ask for more memory, or use fewer workers or a smaller batch"
+    if culprit:
+        killed["holder"], killed["lines"] = culprit["holder"], culprit["lines"]
+    used, most = host["used_bytes"], host["limit_bytes"]
+    killed["post_mortem"] = PostMortem(
+        fatal=True,
+        cause="leak" if culprit else "unknown",
+        step=flight["step"] if flight else process["steps"] + 1,
+        phase=flight["phase"] if flight else None,
+        requested_bytes=None,
+        free_bytes=most - used if most and used else None,
+        breakdown=host["breakdown"],
+        holders=[],
+        last_steps=process["recent_steps"][-10:],
+        snapshot_file=None,
+    )

@@ -1,0 +1,180 @@
+"""The Prometheus metrics: one table, read at scrape time. An unknown value gives no sample, never a zero."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from memwatch.recording import reader
+from memwatch.recording.model import SEVERITIES, Alert, Process, is_firing
+from memwatch.service.node import Node
+from memwatch.wording import format_inputs, format_shape
+
+MOST_SHAPE_SERIES = 10
+MOST_CONVOLUTION_SERIES = 10
+LONGEST_LABEL = 200
+
+Row = tuple[tuple[object, ...], float | None]  # label values beyond run, node and rank, and the value
+
+
+class Family(NamedTuple):
+    name: str
+    help: str
+    labels: tuple[str, ...]
+    rows: Callable[[Process], Iterable[Row]]
+    after_end: bool = False  # readings of memory stop with the process; its fate and its alerts stay a while
+
+
+def _own(name: str, help: str, read: Callable[[Process], float | None], after_end: bool = False) -> Family:
+    return Family(name, help, (), lambda process: [((), read(process))], after_end)
+
+
+def _host(name: str, key: str, help: str) -> Family:
+    return _own(name, help, lambda process: process["host"][key])  # type: ignore[literal-required]
+
+
+def _device(name: str, key: str, help: str) -> Family:
+    def rows(process: Process) -> Iterable[Row]:
+        return [((device["name"],), device[key]) for device in process["devices"]]  # type: ignore[literal-required]
+
+    return Family(name, help, ("device",), rows)
+
+
+def _breakdown(process: Process) -> Iterator[Row]:
+    for memory, parts in [
+        *((d["name"], d["breakdown"]) for d in process["devices"]),
+        ("host", process["host"]["breakdown"]),
+    ]:
+        yield from (((memory, part), size) for part, size in parts.items())
+
+
+def _phase_peaks(process: Process) -> Iterable[Row]:
+    return [((d["name"], phase), peak) for d in process["devices"] for phase, peak in d["phase_peaks"].items()]
+
+
+def _shapes(key: str) -> Callable[[Process], Iterable[Row]]:
+    return (
+        lambda process: [
+            (
+                (format_inputs(shape["inputs"]), "evaluation" if shape["evaluation"] else "training", shape["memory"]),
+                shape[key],  # type: ignore[literal-required]
+            )
+            for shape in process["shapes"][:MOST_SHAPE_SERIES]
+        ]
+    )
+
+
+def _convolutions(process: Process) -> Iterator[Row]:
+    for row in process["convolutions"][:MOST_CONVOLUTION_SERIES]:
+        engine = "unknown" if row["engine"] is None else row["engine"]
+        labels = row["module"], row["pass"], format_shape(row["input"]), row["backend"], engine, ",".join(row["notes"])
+        yield labels, row["workspace_bytes"]
+
+
+def _firing(process: Process) -> list[Alert]:
+    now = time.time()
+    return [alert for alert in process["alerts"] if is_firing(alert, process, now)]
+
+
+def _alerts(process: Process) -> Iterable[Row]:
+    """One series for each kind and memory, with the worst severity."""
+    by_severity = sorted(_firing(process), key=lambda alert: SEVERITIES.index(alert["severity"]))
+    worst = {(alert["kind"], alert["memory"]): alert["severity"] for alert in by_severity}
+    return [((*key, severity), 1) for key, severity in worst.items()]
+
+
+def _leaks(key: str) -> Callable[[Process], Iterable[Row]]:
+    return lambda process: [
+        ((alert["memory"],), alert[key])  # type: ignore[literal-required]
+        for alert in _firing(process)
+        if alert["kind"] == "leak"
+    ]
+
+
+def _last_step_time(process: Process) -> float | None:
+    return process["recent_steps"][-1]["time"] if process["recent_steps"] else None
+
+
+_SHAPE = ("shape", "mode", "memory")
+FAMILIES = (
+    Family(
+        "process_status", "1 for the status that the process has.", ("status",), lambda p: [((p["status"],), 1)], True
+    ),
+    _own("steps_total", "Steps completed.", lambda p: p["steps"], True),
+    _own("evaluation_steps_total", "Evaluation calls between training steps.", lambda p: p["evaluation_steps"], True),
+    _own("step_duration_seconds", "Mean time from one step to the next.", lambda p: p["step_seconds"]),
+    _own("last_step_timestamp_seconds", "When the last step ended.", _last_step_time),
+    _own("degraded_parts", "Parts of memwatch that are off or reduced.", lambda p: len(p["degraded"])),
+    Family(
+        "device_info",
+        "1 for each device in use; UUID joins with dcgm-exporter.",
+        ("device", "UUID"),
+        lambda p: [((device["name"], device["uuid"]), 1) for device in p["devices"]],
+    ),
+    _device("allocated_bytes", "allocated_bytes", "Held by tensors between steps."),
+    _device("reserved_bytes", "reserved_bytes", "Held by torch's allocator, its cache included."),
+    _device("peak_bytes", "peak_bytes", "The last minute's highest allocation."),
+    _device("limit_bytes", "limit_bytes", "The most that torch's allocator can reach."),
+    _device("device_capacity_bytes", "total_bytes", "The device's whole memory."),
+    _device("device_free_bytes", "free_bytes", "Free according to the driver."),
+    _device("outside_torch_bytes", "outside_torch_bytes", "Held by this process outside torch's allocator."),
+    _device("other_processes_bytes", "other_processes_bytes", "Held by other processes."),
+    _device("fragmentation_ratio", "fragmentation_ratio", "Free pieces of split blocks, as a share of reserved."),
+    _device("allocation_retries_total", "retries", "Allocations that had to flush the cache."),
+    _device("ooms_total", "ooms", "Allocations that failed, survived ones included."),
+    Family("breakdown_bytes", "The parts of the process's memory at a step's peak.", ("memory", "part"), _breakdown),
+    Family("phase_peak_bytes", "The highest allocation in each phase of a step.", ("device", "phase"), _phase_peaks),
+    _host("host_rss_bytes", "rss_bytes", "Resident memory of the process."),
+    _host("host_peak_bytes", "peak_bytes", "The last minute's highest resident memory that was sampled."),
+    _host("host_pinned_bytes", "pinned_bytes", "Pinned memory in use."),
+    _host("host_used_bytes", "used_bytes", "What counts towards the host's limit, over all processes under it."),
+    _host("host_limit_bytes", "limit_bytes", "The cgroup's limit, or the machine's memory."),
+    _host("workers", "workers", "DataLoader workers alive."),
+    _host("workers_bytes", "workers_bytes", "Memory that belongs to the DataLoader workers alone."),
+    Family("shape_peak_bytes", "What a step with this input needs above its start.", _SHAPE, _shapes("peak_bytes")),
+    Family("shape_steps_total", "Steps with this input.", _SHAPE, _shapes("steps")),
+    Family(
+        "conv_workspace_bytes",
+        "A convolution's transient memory.",
+        ("module", "pass", "shape", "backend", "engine", "notes"),
+        _convolutions,
+    ),
+    Family("alert_firing", "1 for each alert that is firing.", ("kind", "memory", "severity"), _alerts, True),
+    Family("leak_bytes_per_step", "A firing leak's rate.", ("memory",), _leaks("bytes_per_step")),
+    Family("time_to_oom_seconds", "A firing leak's forecast.", ("memory",), _leaks("seconds_to_oom")),
+)
+
+
+class NodeCollector(Collector):
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def collect(self) -> Iterator[Metric]:
+        by_attempt = sorted((watched.process for watched in self._node.refresh()), key=lambda p: p["attempt"])
+        newest = {(p["run"], p["node"], str(p["rank"])): p.copy() for p in by_attempt}
+        for process in newest.values():
+            if process["status"] == "running":
+                reader.add_progress(process, last=1)
+        for family in FAMILIES:
+            kind = CounterMetricFamily if family.name.endswith("_total") else GaugeMetricFamily
+            metric = kind(f"memwatch_{family.name}", family.help, labels=["run", "node", "rank", *family.labels])
+            for own_labels, process in newest.items():
+                if family.after_end or process["status"] == "running":
+                    for labels, value in _distinct(family.rows(process)).items():
+                        metric.add_metric((*own_labels, *labels), value)
+            yield metric
+        unreadable = len(self._node.unreadable)
+        yield GaugeMetricFamily(
+            "memwatch_unreadable_recordings", "Recordings that the service had to skip.", unreadable
+        )
+
+
+def _distinct(rows: Iterable[Row]) -> dict[tuple[str, ...], float]:
+    """Labels that are cut short may collide, and Prometheus refuses a series twice. The first is the worst."""
+    values: dict[tuple[str, ...], float] = {}
+    for labels, value in rows:
+        if value is not None:
+            values.setdefault(tuple(["" if text is None else str(text)[:LONGEST_LABEL] for text in labels]), value)
+    return values

@@ -1,0 +1,70 @@
+"""The service's HTTP side. Only /metrics and /healthz are open; the page shows source lines and needs the token."""
+
+import errno
+import socket
+from collections.abc import Iterable
+from socketserver import TCPServer, ThreadingMixIn
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
+
+from prometheus_client import CollectorRegistry, make_wsgi_app
+
+from memwatch.errors import MemwatchError
+from memwatch.service.address import format_address
+from memwatch.service.metrics import NodeCollector
+from memwatch.service.node import Node
+from memwatch.service.pages import Pages
+from memwatch.settings import DEFAULT_LISTEN, Settings
+
+
+class _Handler(WSGIRequestHandler):
+    timeout = 10  # a scraper that hangs gives its thread back
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Requests hold the token, so none is logged."""
+
+
+class Server(ThreadingMixIn, WSGIServer):
+    daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self, host: str, port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Handler)
+
+    def server_bind(self) -> None:
+        """Without the base class's reverse DNS look-up, which can take many seconds."""
+        TCPServer.server_bind(self)
+        self.server_name, self.server_port = str(self.server_address[0]), self.server_address[1]
+        self.setup_environ()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """A client that left or timed out."""
+
+
+def make_server(settings: Settings, node: Node, token: str) -> Server:
+    registry = CollectorRegistry()
+    registry.register(NodeCollector(node))
+    metrics, pages = make_wsgi_app(registry), Pages(settings, token)
+
+    def route(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+        if environ["PATH_INFO"] == "/healthz":
+            start_response("200 OK", [("Content-Type", "text/plain")])
+            return [b"ok\n"]
+        body: Iterable[bytes] = (metrics if environ["PATH_INFO"] == "/metrics" else pages)(environ, start_response)
+        return body
+
+    server = _listen(settings.listen)
+    server.set_app(route)
+    return server
+
+
+def _listen(chosen: tuple[str, int] | None) -> Server:
+    """Only the default falls back to a free port: whoever chose an address has told Prometheus of it."""
+    try:
+        return Server(*(chosen or DEFAULT_LISTEN))
+    except OSError as error:
+        if chosen is None and error.errno == errno.EADDRINUSE:
+            return Server(DEFAULT_LISTEN[0], 0)
+        address = format_address(*(chosen or DEFAULT_LISTEN))
+        raise MemwatchError(f"MEMWATCH_LISTEN: cannot listen on {address}: {error.strerror}") from None

@@ -1,0 +1,186 @@
+"""Sees the outermost call of every model, without hooks that would be pickled or make Dynamo recompile."""
+
+import sys
+import weakref
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, wraps
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn import Module
+
+from memwatch.recording.model import Inputs
+
+MOST_INPUTS = 32
+_MOST_ARGUMENTS_VISITED = 512
+
+_C: Any = torch._C
+_graph_task = _C._current_graph_task_id
+_jit_tracing = _C._is_tracing
+_function_mode_is_on = _C._is_torch_function_mode_enabled
+
+
+def hide_from_dynamo(function: Callable[..., Any], callees_too: bool = True) -> None:
+    """Keeps `torch.compile` from compiling our code when a graph break runs it inside a compiled region."""
+    frames = _C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees_too else usual))
+
+
+def compiled_frames() -> int:
+    """Rises whenever Dynamo compiles."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("frames", {}).get("total", 0))
+
+
+def in_backward() -> bool:
+    return bool(_graph_task() != -1)
+
+
+def own_parameters(model: Module) -> Iterator[Tensor]:
+    """Like `parameters()`, which a subclass may override with code of its own."""
+    seen, waiting = {id(model)}, [model]
+    while waiting:
+        attributes = vars(waiting.pop())
+        yield from (value for _, value in attributes.get("_parameters", {}).items() if value is not None)
+        for _, child in attributes.get("_modules", {}).items():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                waiting.append(child)
+
+
+class ModelCalls:
+    """Wraps `Module.__call__`. A model is a module with parameters, so losses, metrics and transforms are not."""
+
+    def __init__(
+        self,
+        before: Callable[[Module, tuple[Any, ...], dict[str, Any]], None],
+        after: Callable[[BaseException | None], None],
+    ) -> None:
+        self.models: dict[int, weakref.ref[Module]] = {}
+        self._original = original = Module.__call__
+        # Doing what torch's own `__call__` does, in its place, spares every inner module a second frame.
+        direct = original is getattr(Module, "_wrapped_call_impl", None) and hasattr(Module, "_compiled_call_impl")
+        is_model_call = self._is_model_call
+        # Not per thread: DataParallel's replicas run on threads of their own, inside the outer call.
+        busy = stopped = False
+
+        @wraps(original)
+        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal busy
+            # First, so that Dynamo sees none of our state and puts no guard on it.
+            if is_dynamo_compiling():
+                return original(module, *args, **kwargs)
+            if busy or not is_model_call(module):
+                if direct and module._compiled_call_impl is None:
+                    return module._call_impl(*args, **kwargs)
+                return original(module, *args, **kwargs)
+            busy = True
+            try:
+                before(module, args, kwargs)
+                result = original(module, *args, **kwargs)
+            except BaseException as error:
+                after(error)
+                raise
+            else:
+                after(None)
+                return result
+            finally:
+                busy = stopped
+
+        def remove() -> None:
+            nonlocal busy, stopped
+            busy = stopped = True  # for whoever has wrapped or kept our wrapper since
+            if Module.__call__ is call:
+                Module.__call__ = original
+
+        hide_from_dynamo(call, callees_too=False)
+        for ours in (is_model_call, before, after):
+            hide_from_dynamo(ours)
+        hide_from_dynamo(is_dynamo_compiling)
+        self.remove = remove
+        Module.__call__ = call
+
+    def _is_model_call(self, module: Module) -> bool:
+        key = id(module)
+        if key not in self.models:
+            attributes = vars(module)
+            if not (attributes.get("_parameters") or attributes.get("_modules")):
+                return False
+            first = next(own_parameters(module), None)
+            if first is None or _is_abstract(first):
+                return False
+            models = self.models
+            models[key] = weakref.ref(module, lambda _: models.pop(key, None))
+        # A call in backward is a checkpoint's recomputation.
+        return _graph_task() == -1 and not is_compiling() and not _jit_tracing()
+
+
+def _is_abstract(parameter: Tensor) -> bool:
+    """Whether shapes alone are being traced, as `explain` does."""
+    return _C._len_torch_dispatch_stack() > 0 and local_tensor(parameter).is_meta
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This rank's part of a distributed tensor; any other tensor as it is."""
+    local: Tensor = tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor  # type: ignore[attr-defined]
+    return local
+
+
+def input_shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+    """The shapes of the tensors among the arguments, nested ones included. Runs none of the user's code."""
+    if not kwargs and not _function_mode_is_on():
+        shapes = [argument.shape for argument in args if type(argument) is Tensor and not argument.is_nested]
+        if len(shapes) == len(args) <= MOST_INPUTS:
+            return tuple(shapes)
+    found: list[tuple[int, ...]] = []
+    waiting = [*args, *kwargs.values()][::-1]
+    with _C.DisableTorchFunction():
+        for _ in range(_MOST_ARGUMENTS_VISITED):
+            if not waiting or len(found) == MOST_INPUTS:
+                break
+            value = waiting.pop()
+            if issubclass(type(value), Tensor):
+                if not value.is_nested:  # whose sizes are not plain numbers
+                    found.append(value.shape)
+            elif members := _members_of(type(value)):
+                waiting += [*islice(members(value), MOST_INPUTS)][::-1]
+    return tuple(found)
+
+
+@lru_cache(maxsize=256)
+def _members_of(kind: type) -> Callable[[Any], Iterable[Any]] | None:
+    for container, members in ((dict, dict.values), (list, list.__iter__), (tuple, tuple.__iter__)):
+        if issubclass(kind, container):
+            return members
+    # Batch classes (graphs, detections) are known by their `to`; configs and trainers are left alone.
+    is_batch = any(name in vars(base) for base in kind.__mro__ for name in ("to", "__dataclass_fields__"))
+    if (
+        kind.__dictoffset__
+        and not issubclass(kind, Module)
+        and (is_batch or issubclass(kind, UserDict | SimpleNamespace))
+    ):
+        return lambda value: object.__getattribute__(value, "__dict__").values()
+    return None
+
+
+def storage_bytes(tensors: Iterable[object]) -> dict[str, int]:
+    """Bytes by memory ("cuda:0" or "host"). A storage that several tensors share counts once."""
+    sizes: dict[str, dict[int, int]] = {}
+    with _C.DisableTorchFunction():
+        for tensor in tensors:
+            if isinstance(tensor, Tensor) and (local := local_tensor(tensor)).layout == torch.strided:
+                storage = local.untyped_storage()
+                memory = "host" if local.is_cpu else str(local.device)
+                sizes.setdefault(memory, {})[storage._cdata] = storage.nbytes()
+    return {memory: sum(by_storage.values()) for memory, by_storage in sizes.items()}
+
+
+def gradients(parameters: Iterable[Tensor]) -> list[Tensor | None]:
+    with _C.DisableTorchFunction():
+        return [parameter.grad for parameter in parameters if parameter.is_leaf]

@@ -1,0 +1,84 @@
+"""The runs at a glance, for `memwatch status` and the page's list."""
+
+from pathlib import Path
+from typing import TypedDict
+
+from memwatch.errors import MemwatchError
+from memwatch.recording import layout, reader
+from memwatch.recording.model import SEVERITIES, Kind, Process, Severity, Status
+from memwatch.settings import Settings
+
+# A run's status is that of the first of its ranks in this order.
+_TELLING: tuple[Status, ...] = ("running", "oom", "killed", "failed", "terminated", "finished")
+
+
+class OpenAlert(TypedDict):
+    kind: Kind
+    severity: Severity
+    rank: int
+    summary: str
+
+
+class RunSummary(TypedDict):
+    run: str
+    status: Status
+    ranks: int
+    steps: int
+    started_at: float
+    updated_at: float
+    memory: str  # the fullest, which the next two are of
+    peak_bytes: int | None
+    limit_bytes: int | None
+    alerts: list[OpenAlert]  # unresolved, worst first
+
+
+def read_overview(settings: Settings, last: int) -> tuple[list[RunSummary], list[str]]:
+    """The latest runs and this node's live ones, and a line for each recording that cannot be read."""
+    links = layout.watched_folder(settings.dir, settings.node).glob("*")
+    live = {link.resolve().parent.name for link in links if layout.is_locked(link / layout.ALIVE_LOCK)}
+    summaries, errors = [], []
+    for number, run in enumerate(reader.run_folders(settings.dir)):
+        if number < last or run.name in live:
+            processes = _read_what_opens(run, settings.node, errors)
+            summaries += [summarise(processes)] if processes else []
+    return summaries, errors
+
+
+def newest_attempts(processes: list[Process]) -> list[Process]:
+    by_rank = {process["rank"]: process for process in sorted(processes, key=lambda process: process["attempt"])}
+    return [by_rank[rank] for rank in sorted(by_rank)]
+
+
+def summarise(processes: list[Process]) -> RunSummary:
+    ranks = newest_attempts(processes)
+    devices = [(d["name"], d["peak_bytes"], d["limit_bytes"]) for process in ranks for d in process["devices"]]
+    hosts = [("host", process["host"]["peak_bytes"], process["host"]["limit_bytes"]) for process in ranks]
+    memory, peak, limit = max(devices or hosts, key=lambda figures: (figures[1] or 0) / (figures[2] or float("inf")))
+    alerts = [
+        OpenAlert(kind=alert["kind"], severity=alert["severity"], rank=process["rank"], summary=alert["summary"])
+        for process in ranks
+        for alert in process["alerts"]
+        if alert["resolved_step"] is None
+    ]
+    return RunSummary(
+        run=ranks[0]["run"],
+        status=min((process["status"] for process in ranks), key=_TELLING.index),
+        ranks=len(ranks),
+        steps=max(process["steps"] for process in ranks),
+        started_at=min(process["started_at"] for process in ranks),
+        updated_at=max(process["updated_at"] for process in ranks),
+        memory=memory,
+        peak_bytes=peak,
+        limit_bytes=limit,
+        alerts=sorted(alerts, key=lambda alert: -SEVERITIES.index(alert["severity"])),
+    )
+
+
+def _read_what_opens(run: Path, node: str, errors: list[str]) -> list[Process]:
+    processes = []
+    for folder in reader.process_folders(run):
+        try:
+            processes.append(reader.read_process(folder, node))
+        except MemwatchError as error:
+            errors.append(str(error))
+    return processes

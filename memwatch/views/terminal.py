@@ -1,0 +1,184 @@
+"""`memwatch status` and `memwatch report` in a terminal."""
+
+import re
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from memwatch.recording.model import Alert, Process
+from memwatch.views.alert_text import details, format_breakdown
+from memwatch.views.convolution import describe_algorithm
+from memwatch.views.overview import RunSummary
+from memwatch.wording import format_bytes, format_duration, format_inputs, format_shape
+
+_COLOURS = {"info": "cyan", "warning": "yellow", "critical": "bold red", "running": "green"}
+_COLOURS |= dict.fromkeys(("oom", "killed", "failed"), "red")
+_MOST_ROWS = 10
+_MOST_RANKS_IN_FULL = 4
+_WIDTH_IN_A_PIPE = 200
+
+
+def show_overview(runs: list[RunSummary], link: str | None) -> None:
+    console = _console()
+    rows = [
+        (
+            run["run"],
+            _coloured(run["status"]),
+            f"{run['ranks']}",
+            f"{run['steps']:,}",
+            f"{_size(run['peak_bytes'])} of {_size(run['limit_bytes'])} on {run['memory']}",
+            f"{format_duration(max(0, time.time() - run['updated_at']))} ago",
+            _alert_kinds((alert["kind"], alert["severity"]) for alert in run["alerts"]),
+        )
+        for run in runs
+    ]
+    if rows:
+        console.print(_table(("run", "status", ">ranks", ">steps", "peak", "seen", "alerts"), rows))
+    else:
+        console.print("No run is recorded yet. Try `memwatch run train.py` or `memwatch demo`.")
+    if link:
+        console.print(f"\nlive page: {link}", soft_wrap=True)
+
+
+def show_run(processes: dict[Path, Process]) -> None:
+    console = _console()
+    console.print(_text(f"run {next(iter(processes.values()))['run']}", "bold"))
+    in_full = list(processes.items())
+    if len(processes) > _MOST_RANKS_IN_FULL:
+        console.print(_ranks(processes.values()))
+        in_full = sorted(in_full, key=lambda item: not item[1]["alerts"])[:_MOST_RANKS_IN_FULL]
+        console.print(f"\n{len(in_full)} of them in full, those with alerts first; --json and --html have all")
+    for folder, process in in_full:
+        _show_process(console, folder, process)
+
+
+def _show_process(console: Console, folder: Path, process: Process) -> None:
+    counts = f"{process['steps']:,} steps"
+    counts += f" of {process['step_seconds'] * 1000:,.1f} ms" if process["step_seconds"] else ""
+    counts += f", {process['evaluation_steps']:,} evaluation calls" if process["evaluation_steps"] else ""
+    who = f"\nrank {process['rank']} on {process['node']} (attempt {process['attempt']}, pid {process['pid']}): "
+    console.print(_text(who, "bold") + _coloured(process["status"]) + _text(f", {counts}"))
+    for alert in process["alerts"]:
+        _show_alert(console, folder, alert)
+    if not process["alerts"]:
+        console.print("no alerts")
+    for section in (_memory(process), _breakdown(process), _shapes(process), _convolutions(process)):
+        if section.row_count:
+            console.print()
+            console.print(section)
+    for note in process["degraded"]:
+        console.print(_text(f"note: {note}", "yellow"))
+
+
+def _show_alert(console: Console, folder: Path, alert: Alert) -> None:
+    resolved = "" if alert["resolved_step"] is None else f", resolved at step {alert['resolved_step']:,}"
+    when = _text(f" at step {alert['fired_step']:,}{resolved}: ")
+    console.print(Text("\n") + _coloured(alert["severity"]) + when + _text(alert["summary"], "bold"))
+    rows = [(f"  {heading}", text) for heading, text in details(alert)]
+    if alert["post_mortem"] and (name := alert["post_mortem"]["snapshot_file"]):
+        rows.append(("  snapshot", f"{folder / name} (opens at pytorch.org/memory_viz)"))
+    for heading, text in rows:
+        console.print(_text(f"{heading:11}", "dim") + _text(text), soft_wrap=True)
+
+
+def _ranks(processes: Iterable[Process]) -> Table:
+    rows = [
+        (
+            f"{process['rank']}",
+            f"{process['attempt']}",
+            process["node"],
+            _coloured(process["status"]),
+            f"{process['steps']:,}",
+            _size(max((device["peak_bytes"] for device in process["devices"]), default=process["host"]["peak_bytes"])),
+            _alert_kinds((a["kind"], a["severity"]) for a in process["alerts"] if a["resolved_step"] is None),
+        )
+        for process in processes
+    ]
+    return _table((">rank", ">attempt", "node", "status", ">steps", ">peak", "alerts"), rows)
+
+
+def _memory(process: Process) -> Table:
+    host = process["host"]
+    rows = [
+        (d["name"], *map(_size, (d["allocated_bytes"], d["peak_bytes"], d["reserved_bytes"], d["limit_bytes"])))
+        for d in process["devices"]
+    ]
+    rows.append(("host", *map(_size, (host["rss_bytes"], host["peak_bytes"], None, host["limit_bytes"]))))
+    if host["workers"]:
+        rows.append((f"{host['workers']} workers", *map(_size, (host["workers_bytes"], None, None, None))))
+    return _table(("memory", ">held", ">peak", ">reserved", ">limit"), rows)
+
+
+def _breakdown(process: Process) -> Table:
+    rows = []
+    for device in process["devices"]:
+        rows.append((f"{device['name']} parts", format_breakdown(device["breakdown"])))
+        rows.append((f"{device['name']} peaks", format_breakdown(device["phase_peaks"])))
+    rows.append(("host parts", format_breakdown(process["host"]["breakdown"])))
+    return _table(("", ""), [row for row in rows if row[1]])
+
+
+def _shapes(process: Process) -> Table:
+    rows = [
+        (
+            format_inputs(shape["inputs"]) + " (evaluation)" * shape["evaluation"],
+            f"{shape['steps']:,}",
+            _size(shape["peak_bytes"]),
+            _text("cliff" if shape["cliff"] else "spike" if shape["spike"] else "", "yellow"),
+        )
+        for shape in process["shapes"][:_MOST_ROWS]
+    ]
+    which = f"dearest {_MOST_ROWS} of {process['distinct_shapes']:,} inputs" if len(rows) == _MOST_ROWS else "input"
+    return _table((which, ">steps", ">needs", ""), rows)
+
+
+def _convolutions(process: Process) -> Table:
+    rows = [
+        (
+            row["module"] or "-",
+            row["pass"],
+            format_shape(row["input"]),
+            describe_algorithm(row),
+            _size(row["workspace_bytes"]),
+            f"{row['observed_step']:,}",
+        )
+        for row in process["convolutions"][:_MOST_ROWS]
+    ]
+    return _table(("convolution", "pass", "input", "algorithm", ">workspace", ">seen at step"), rows)
+
+
+def _console() -> Console:
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.width = console.width if console.is_terminal else _WIDTH_IN_A_PIPE
+    return console
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+    """A heading that starts with > is aligned right."""
+    table = Table(box=None, pad_edge=False, show_header=any(headings), header_style="dim")
+    for heading in headings:
+        table.add_column(heading.lstrip(">"), justify="right" if heading.startswith(">") else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else _text(cell) for cell in row))
+    return table
+
+
+def _text(text: str, style: str = "") -> Text:
+    """Names and source lines are the user's, and must not steer the terminal."""
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text), style)
+
+
+def _coloured(word: str) -> Text:
+    return Text(word, _COLOURS.get(word, ""))
+
+
+def _alert_kinds(alerts: Iterable[tuple[str, str]]) -> Text:
+    return Text(", ").join(Text(f"{kind} ({severity})", _COLOURS[severity]) for kind, severity in dict.fromkeys(alerts))
+
+
+def _size(count: int | None) -> str:
+    return "-" if count is None else format_bytes(count)
