@@ -101,7 +101,7 @@ def _account(step: Step, twin: Twin) -> Account:
             ledger.phase = "forward"
             with autocast(), torch.autograd.graph.saved_tensors_hooks(ledger.pack, ledger.unpack):
                 output = model(*args, **kwargs)
-            after_forward = ledger.mark()
+            after_forward = ledger.returned(_outputs(output))
             ledger.phase = "backward"
             if step.grad:
                 with autocast():

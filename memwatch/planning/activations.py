@@ -1,6 +1,6 @@
 """Finds the activation calls that could work in place or after the pooling, and runs a model with that changed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -27,14 +27,14 @@ class _Call(NamedTuple):
     name: str
     source: Block
     result: Block
-    start: int
+    was_saved: bool
     end: int
 
 
 class _ActivationMode(TorchFunctionMode):
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, sites: Collection[Site] = ()) -> None:
         super().__init__()
-        self.ledger = ledger
+        self.ledger, self.sites = ledger, sites
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Keywords | None = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -60,19 +60,16 @@ class ActivationSurvey:
     def __call__(self, model: nn.Module, ledger: Ledger) -> TorchFunctionMode:
         return _Noting(ledger, self.calls)
 
-    def overwritable(self, after_forward: int) -> list[Site]:
+    def overwritable(self) -> list[Site]:
         """Where nothing else needs the activation's input: no later operator, no backward and no caller."""
-        return self._sites(
-            lambda call: (
-                call.source is not call.result
-                and call.source.category == "activations"
-                and call.source.readers[-1][0] <= call.end
-                and call.source.first_saved in (None, call.start, call.end)
-                and (call.source.died < after_forward or call.source.first_saved is not None)
-            )
-        )
 
-    def only_pooled(self, after_forward: int) -> list[Site]:
+        def is_overwritable(call: _Call) -> bool:
+            is_last_reader = call.source.readers[-1][0] <= call.end and not call.was_saved
+            return is_last_reader and call.source is not call.result and call.source.category == "activations"
+
+        return self._sites(is_overwritable)
+
+    def only_pooled(self) -> list[Site]:
         """Where a max pooling is all that reads the activation's result."""
 
         def is_only_pooled(call: _Call) -> bool:
@@ -92,26 +89,22 @@ class _Noting(_ActivationMode):
         self.calls = calls
 
     def activate(self, site: Site, name: str, args: Any, kwargs: Keywords) -> torch.Tensor:
-        ledger, start = self.ledger, self.ledger.now
+        ledger, source = self.ledger, self.ledger.block(args[0])
+        was_saved = source.is_saved
         result = super().activate(site, name, args, kwargs)
         if ledger.phase == "forward":
-            self.calls.append(_Call(site, name, ledger.block(args[0]), ledger.block(result), start, ledger.now))
+            self.calls.append(_Call(site, name, source, ledger.block(result), was_saved, ledger.now))
         return result
 
 
 class InPlace(_ActivationMode):
-    def __init__(self, ledger: Ledger, sites: set[Site]) -> None:
-        super().__init__(ledger)
-        self.sites = sites
-
     def activate(self, site: Site, name: str, args: Any, kwargs: Keywords) -> torch.Tensor:
         return super().activate(site, name, args, kwargs | {"inplace": True} if site in self.sites else kwargs)
 
 
 class PoolFirst(_ActivationMode):
     def __init__(self, ledger: Ledger, sites: set[Site]) -> None:
-        super().__init__(ledger)
-        self.sites = sites
+        super().__init__(ledger, sites)
         self.put_off: dict[Block, Callable[[torch.Tensor], torch.Tensor]] = {}
 
     def activate(self, site: Site, name: str, args: Any, kwargs: Keywords) -> torch.Tensor:

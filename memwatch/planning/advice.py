@@ -57,9 +57,9 @@ def advise(step: Step, base: Account, survey: ActivationSurvey) -> list[dict[str
 
 
 def _proposals(step: Step, base: Account, survey: ActivationSurvey) -> Iterator[Proposal]:
-    if sites := survey.overwritable(base.after_forward):
+    if sites := survey.overwritable():
         yield _at_sites("in_place", "in-place activations (inplace=True)", InPlace, sites, step)
-    if sites := survey.only_pooled(base.after_forward):
+    if sites := survey.only_pooled():
         yield _at_sites("pool_first", "pool before the ReLU or other activation", PoolFirst, sites, step)
     if base.batch and base.batch > 1:
         half = base.batch // 2

@@ -3,10 +3,11 @@
 The CPU's autocast switch holds the state, because it exists in every build and checkpointing restores it.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
-from threading import get_ident
+from threading import RLock, get_ident
 from typing import Any
 from unittest.mock import patch
 
@@ -22,10 +23,11 @@ from memwatch.torch_private.dispatch import (
 )
 
 # Torch says which operators autocast handles, but not how. Those that match neither list run in float32.
-_NARROWED = ("conv", "mm", "mv", "matmul", "_cell", "_attention", "linear", "einsum", "prelu", "addr")
-_NARROWED_PRODUCTS = ("linalg_vecdot", "linalg_multi_dot")
+_NARROWED = re.compile(r".*conv.*|.*(mm|mv|matmul|_cell|_attention|vecdot|multi_dot)|linear|einsum|prelu|addr")
 _WIDEST = {"addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "vdot", "grid_sampler", "index_put"}
 _WIDEST |= {"tensordot", "scatter_add"}
+_init_autocast, _clear_cache = torch.autocast.__init__, torch.clear_autocast_cache
+_one_at_a_time = RLock()  # The replacements are registered for the whole process.
 
 
 def _is_castable(tensor: torch.Tensor) -> bool:
@@ -35,7 +37,7 @@ def _is_castable(tensor: torch.Tensor) -> bool:
 def _dtype_for(name: str, tensors: list[torch.Tensor]) -> torch.dtype:
     if name in _WIDEST:
         return reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
-    if "conv" in name or name.endswith(_NARROWED + _NARROWED_PRODUCTS):
+    if _NARROWED.fullmatch(name):
         return torch.get_autocast_dtype("cpu")
     return torch.float32
 
@@ -44,7 +46,7 @@ def _dtype_for(name: str, tensors: list[torch.Tensor]) -> torch.dtype:
 def cuda_semantics() -> Iterator[None]:
     """Operators choose and cast as on CUDA, and any `torch.autocast` on this thread applies to meta tensors."""
     cast_weights: dict[torch.Tensor, torch.Tensor] = {}
-    thread, init, clear_cache = get_ident(), torch.autocast.__init__, torch.clear_autocast_cache
+    thread = get_ident()
 
     def cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
         if not _is_castable(tensor) or tensor.dtype == dtype:
@@ -67,13 +69,14 @@ def cuda_semantics() -> Iterator[None]:
     def init_on_cpu(self: torch.autocast, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
         if get_ident() == thread:
             device_type, dtype = "cpu", dtype or (torch.float16 if device_type != "cpu" else None)
-        init(self, device_type, dtype, *args, **kwargs)
+        _init_autocast(self, device_type, dtype, *args, **kwargs)
 
     def clear_both_caches() -> None:
         cast_weights.clear()
-        clear_cache()
+        _clear_cache()
 
     with (
+        _one_at_a_time,
         operators_replaced(AS_ON_CUDA | {name: partial(autocast, name) for name in cuda_autocast_operators()}),
         patch.object(torch.autocast, "__init__", init_on_cpu),
         patch.object(torch, "clear_autocast_cache", clear_both_caches),

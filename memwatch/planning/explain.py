@@ -58,9 +58,8 @@ def explain(
     model's output to a scalar. `capacity`, in bytes or like "24GiB", asks for the largest batch that fits. `kwargs`
     holds keyword inputs whose names this function uses itself.
     """
-    call = inputs, {**(kwargs or {}), **keyword_inputs}
-    options = no_grad, autocast, optimizer, loss, capacity, batch_dim, advice
-    return _explain(MetaDevice(inputs_are_invented=False), model, *call, *options)
+    device, named = MetaDevice(inputs_are_invented=False), {**(kwargs or {}), **keyword_inputs}
+    return _explain(device, model, inputs, named, no_grad, autocast, optimizer, loss, capacity, batch_dim, advice)
 
 
 def explain_target(build: Callable[[], nn.Module], calls: Sequence[Sequence[Input]], **options: Any) -> dict[str, Any]:
@@ -164,7 +163,7 @@ def _layers(base: Account) -> list[dict[str, Any]]:
     after_forward, at_peak = (base.ledger.held(moment, "layer") for moment in (base.after_forward, base.highest()))
     rows = []
     for name, layer in base.ledger.layers.items():
-        saved = [
+        saved: list[dict[str, Any]] = [
             {"shape": each.shape, "dtype": _dtype_name(each.dtype), "bytes": each.block.size}
             for each in layer.saved
             if each.block.category in ("activations", "inputs") and each.block.died >= base.after_forward

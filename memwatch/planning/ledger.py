@@ -44,7 +44,7 @@ class Block:
     died: int = _NEVER
     rounding: int = 0
     readers: list[tuple[int, str]] = field(default_factory=list)
-    first_saved: int | None = None
+    is_saved: bool = False
 
 
 class Saved(NamedTuple):
@@ -82,9 +82,10 @@ class Ledger:
             return self._stack[-1] if self._stack else ""
         return self._layer_of_node.get(dispatch.running_autograd_node(), self.moments[-1].layer)
 
-    def mark(self) -> int:
-        """A moment between operators."""
-        self.moments.append(Moment(self.phase, "", ""))
+    def returned(self, outputs: list[torch.Tensor]) -> int:
+        """Notes the moment after forward, at which the caller reads the outputs."""
+        self.moments.append(Moment(self.phase, "", "return"))
+        self._read(outputs)
         return self.now
 
     def watch(self, model: nn.Module) -> None:
@@ -113,8 +114,7 @@ class Ledger:
         self.moments.append(Moment(self.phase, layer, operator.name))
         operands = [tensor for tensor in operands if tensor.is_meta]
         if self.phase == "forward":
-            for tensor in operands:
-                self.block(tensor).readers.append((self.now, operator.name))
+            self._read(operands)
         # Autograd adds a gradient into an earlier one that nothing else holds, but not into a meta tensor.
         adds = self.phase == "backward" and operator.name == "add" and len(operands) == 2
         self._accumulated = self.block(operands[0]) if adds and not dispatch.is_view(operands[0]) else None
@@ -123,6 +123,11 @@ class Ledger:
                 self.block(tensor)
         if operands and (scratch := scratch_bytes(operator.name, args)):
             self.blocks.append(Block(scratch, layer, "temporaries", self.now, self.now))
+
+    def _read(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.is_meta:
+                self.block(tensor).readers.append((self.now, self.moments[-1].operator))
 
     def block(self, tensor: torch.Tensor) -> Block:
         storage = tensor.untyped_storage()
@@ -148,8 +153,8 @@ class Ledger:
                     block.born = 0
 
     def pack(self, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-        if tensor.is_meta and self.phase == "forward" and (block := self.block(tensor)).first_saved is None:
-            block.first_saved, block.layer = self.now, self.layer
+        if tensor.is_meta and self.phase == "forward" and not (block := self.block(tensor)).is_saved:
+            block.is_saved, block.layer = True, self.layer
             self.layers[self.layer].saved.append(Saved(block, list(tensor.shape), tensor.dtype))
         return tensor.detach(), dispatch.version(tensor)
 
@@ -165,7 +170,7 @@ class Ledger:
         self._live.clear()
         large = [block for block in self.blocks if block.size > MIB and block.born <= block.died]
         events = [(block.born, False, block) for block in large] + [(block.died, True, block) for block in large]
-        pool, spans = LargePool(), {}
+        pool, spans = LargePool(), dict[Block, tuple[int, int]]()
         for _, is_freed, block in sorted(events, key=lambda event: event[:2]):
             if is_freed:
                 pool.give_back(*spans[block])

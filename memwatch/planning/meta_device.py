@@ -36,6 +36,7 @@ class DependsOnData(Exception):
     """The model asked for a value that only a real run would have."""
 
     def __init__(self) -> None:
+        super().__init__("it reads a tensor's values, and explain has only shapes")
         self.file, self.line = calling_line()
 
 
@@ -142,6 +143,8 @@ class MetaDevice:
 
     def _run_on_shapes(self, operator: Operator, args: Arguments, kwargs: Keywords, operands: list[Any]) -> Any:
         """Most meta kernels are slow Python, and models repeat their layers, so each answer is remembered."""
+        if operator.name == "_pack_padded_sequence":  # Its shapes follow from lengths on the host.
+            return operator.call(*args, **kwargs)
         key = (operator, _signature(args), _signature(list(kwargs.items())))
         if key in self._results:
             return args[0] if operator.writes else _rebuild(self._results[key])
@@ -151,7 +154,9 @@ class MetaDevice:
             )
         result = cuda_result(operator, args, kwargs)
         if any(tensor.layout != torch.strided for tensor in (*operands, *tensors_in(result))):
-            raise MemwatchError(f"explain cannot count sparse tensors, and the model's {operator.name} uses one")
+            raise MemwatchError(
+                "explain cannot count sparse tensors, and this model has one or makes a sparse gradient"
+            )
         if operands and (result is args[0] if operator.writes else not _shares_storage(result, operands)):
             self._results[key] = replace_all(torch.Tensor, _Blank, result)
         return result

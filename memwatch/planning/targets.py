@@ -112,7 +112,10 @@ def load_factory(target: str) -> Callable[[], torch.nn.Module]:
     if source.endswith(".py") or os.sep in source:
         if not os.path.isfile(source):
             raise MemwatchError(f"there is no file {source}")
-        folder, source = os.path.split(os.path.abspath(source).removesuffix(".py"))
+        path = os.path.abspath(source)
+        folder, source = os.path.split(path.removesuffix(".py"))
+        if source in sys.modules and getattr(sys.modules[source], "__file__", None) != path:
+            raise MemwatchError(f"another module named {source} is already imported; rename {path}")
     sys.path.insert(0, folder)
     # A training script may parse its options as it is imported, and must not see ours.
     argv, sys.argv = sys.argv, [source]

@@ -78,7 +78,7 @@ class _FusedRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        tensor, weight, _ = context.saved_tensors
+        weight = context.saved_tensors[1]
         return gradients[0].contiguous() * 1, None if weight is None else torch.empty_like(weight), None
 
 

@@ -72,7 +72,7 @@ def operators_replaced(replacements: Mapping[str, Kernel]) -> Iterator[None]:
 
     The keys are like `softmax.int`. A replacement gets the Operator first, and nothing is replaced inside it.
     """
-    key = torch._C._parse_dispatch_key(_SPARE_KEY)  # type: ignore[attr-defined, unused-ignore]
+    key: Any = torch._C._parse_dispatch_key(_SPARE_KEY)
     keys = torch._C.DispatchKeySet(key)
 
     def as_kernel(operator: Operator, replacement: Kernel) -> Kernel:
@@ -143,7 +143,7 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 def newest_autograd_node() -> int:
-    return int(torch.autograd._get_sequence_nr()) - 1  # type: ignore[attr-defined, unused-ignore]
+    return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
 def running_autograd_node() -> int | None:
