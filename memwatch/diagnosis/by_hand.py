@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from memwatch.diagnosis.census import Census, Request, take_census
+from memwatch.diagnosis.census import Census, Request, take_census, undisturbed
 from memwatch.diagnosis.findings import finding_for, lines_for
 from memwatch.diagnosis.growth import Growth
 from memwatch.diagnosis.holders import WHOLE_GRAPHS, holders_in
@@ -15,6 +15,10 @@ _previous: dict[str, Census] = {}
 
 def diagnose_now() -> dict[str, Any]:
     """By memory: `holders`, each with its bytes, and `grown`, which is None on the first call."""
+    return undisturbed(_examine_all)
+
+
+def _examine_all() -> dict[str, Any]:
     is_first = not _previous
     answer = {"host": _examine("host", is_first)}
     for memory in sorted(_previous["host"].memories):
@@ -27,7 +31,9 @@ def _examine(memory: str, is_first: bool) -> dict[str, Any]:
     before = _previous.get(memory, Census({}, [], set(), complete=True))
     growth = Growth()
     growth.add(before, 0, wide=True)
-    census = _previous[memory] = take_census(Request(memory, True, {}, growth.heads, before.anchor, WHOLE_GRAPHS))
+    census = _previous[memory] = take_census(
+        Request(memory, True, {}, growth.heads, before.anchor, graph_nodes=WHOLE_GRAPHS)
+    )
     answer = {"holders": holders_in(census, _MOST), "grown": None, "complete": census.complete}
     if is_first:
         return answer

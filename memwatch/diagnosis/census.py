@@ -7,10 +7,11 @@ shortest path to it. What comes back is names and numbers, with no reference to 
 
 import gc
 import itertools
+import re
 import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from math import isqrt
 from time import thread_time
@@ -37,16 +38,17 @@ from memwatch.torch_private.tensors import TENSOR_BYTES, TensorBase, attachments
 Result = TypeVar("Result")
 
 SAMPLE = 500
-SMALLEST_PLACE = 1024
-# Seconds from the start by which each stage gives up. Their end stays well short of a second.
-_VARIABLES_BY, _LIBRARIES_BY, _HEAP_BY, _GRAPHS_BY = 0.25, 0.4, 0.55, 0.65
+_GLANCE = 3
+# The CPU seconds after which each stage gives up, and the census as a whole.
+_VARIABLES_SECONDS, _HEAP_SECONDS, _LIBRARIES_SECONDS, _GRAPHS_SECONDS, _MOST_SECONDS = 0.3, 0.08, 0.15, 0.25, 0.6
 _MOST_KEYS = 64
 _CHAIN_NODES = 20_000
 _CUDA_BLOCK = 512
 _TRIFLE_BYTES = 32
 _NUMBERS = frozenset(map(id, (int, float, bool, type(None))))
 _SIZED = frozenset(map(id, (str, list, dict, tuple, set, OrderedDict)))
-_ITERATORS = (types.GeneratorType, types.CoroutineType, itertools.cycle, type(itertools.tee(())[0]))
+# We and torch's compiler have large tables that are no leak of the job's.
+_SKIPPED_LIBRARIES = re.compile(r"(memwatch|linecache|sympy|mpmath|triton|cuda)\b|torch\.(_|fx|onnx|distributed\.)")
 
 
 @dataclass
@@ -65,6 +67,7 @@ class Request:
     first_roots: Mapping[str, object] = field(default_factory=dict)
     earlier_heads: Mapping[Path, frozenset[int]] = field(default_factory=dict)
     anchor: int | None = None
+    library_roots: frozenset[Edge] = frozenset()
     graph_nodes: int = 5_000  # to walk for one place, before the rest is estimated
 
 
@@ -87,7 +90,8 @@ class _Walk:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._on_host = request.memory == "host"
-        self._began = thread_time()
+        self._sample = SAMPLE
+        self._began = self._deadline = thread_time()
         self._census = Census({}, [], {"host"}, complete=True)
         self._waiting: deque[tuple[Place | None, Edge, list[Any], float]] = deque()
         self._places: dict[tuple[Place | None, Edge], Place] = {}
@@ -98,29 +102,40 @@ class _Walk:
         self._graphs: dict[Place, tuple[list[Node], float]] = {}
 
     def run(self) -> Census:
+        garbage: list[Any] = []
+        loose: list[list[Any]] = []
+        if self._request.wide:  # first, while the newest objects are still the job's and not ours
+            garbage, self._census.anchor = heap.dead_cycles(self._request.anchor)
+            loose = heap.loose_objects()
+        self._allow(_VARIABLES_SECONDS)
         libraries = self._walk_variables()
         near = len(self._places)
         if self._request.wide:
+            self._allow(_HEAP_SECONDS)
+            self._walk_garbage(garbage)
+            self._walk_loose(loose)
+            self._allow(_LIBRARIES_SECONDS)
             self._walk_libraries(libraries)
-            self._walk_heap()
         for place in itertools.islice(self._places.values(), near, None):
-            place.is_remote = True
+            place.is_remote = place.estimated = True
+        self._allow(_GRAPHS_SECONDS)
         self._measure_chains()
         self._measure_graphs()
         for place in reversed(self._places.values()):
             place.add_to_parent()
-        self._census.places = {
-            place.path: place for place in self._places.values() if place.total >= SMALLEST_PLACE or place.nodes
-        }
+        self._census.places = {place.path: place for place in self._places.values() if place.matters}
         return self._census
 
-    def _is_past(self, seconds: float) -> bool:
-        late = thread_time() - self._began > seconds
+    def _allow(self, seconds: float) -> None:
+        self._deadline = min(thread_time() + seconds, self._began + _MOST_SECONDS)
+
+    def _is_late(self) -> bool:
+        late = thread_time() > self._deadline
         self._census.complete &= not late
         return late
 
     def _walk_variables(self) -> list[dict[str, Any]]:
-        """Starts from the user's globals, then the user's frames, then libraries' frames. Returns libraries' globals."""
+        """The user's globals, then the user's frames, then libraries' frames. Returns libraries' globals."""
         modules = [module for module in list(sys.modules.values()) if issubclass(type(module), types.ModuleType)]
         namespaces = {id(space): space for space in map(module_globals, modules) if type(space) is dict}
         users = {key: space for key, space in namespaces.items() if is_user_namespace(space)}
@@ -137,18 +152,21 @@ class _Walk:
                 library_locals += roots
         self._seen.update(dict.fromkeys([*namespaces, *users, id(sys.modules)]))
         self._add_roots((("global", name, "__main__", ""), value) for name, value in self._request.first_roots.items())
-        self._drain(_VARIABLES_BY)
+        self._drain()
         for space in sorted(users.values(), key=lambda space: _text(space, "__name__") != "__main__"):
             self._census.files.append(_text(space, "__file__"))
             self._add_roots(_globals_in(space))
         # A local is often a passing name for something that has a lasting one, so those get a head start.
-        self._drain(_VARIABLES_BY, levels=1)
+        self._drain(levels=1)
         self._add_roots(root for root in user_locals if root[0][1] != "self")
-        self._drain(_VARIABLES_BY, levels=2)
+        self._drain(levels=2)
         self._add_roots(self._by_class(root) for root in user_locals if root[0][1] == "self")
-        self._drain(_VARIABLES_BY, levels=4)
+        self._drain(levels=4)
         self._add_roots(map(self._by_class, library_locals))
-        self._drain(_VARIABLES_BY)
+        for module in {edge[2] for edge in self._request.library_roots} & sys.modules.keys():
+            offered = _library_globals(module_globals(sys.modules[module]))
+            self._add_roots(root for root in offered if root[0] in self._request.library_roots)
+        self._drain()
         return [space for key, space in namespaces.items() if key not in users]
 
     def _by_class(self, root: tuple[Edge, object]) -> tuple[Edge, object]:
@@ -157,50 +175,27 @@ class _Walk:
         return (("global", name_of(type(value)), "__main__", ""), value) if edge[1] == "self" else root
 
     def _walk_libraries(self, namespaces: list[dict[str, Any]]) -> None:
-        # Latest imports first: if time runs out, it is the standard library and torch that are left.
+        """Only a glance, enough to see what gains items. Later requests name those, to have them walked in full."""
+        self._sample = _GLANCE
         for space in reversed(namespaces):
-            module = _text(space, "__name__")
-            if module.partition(".")[0] in ("memwatch", "linecache"):
-                continue
-            if self._is_past(_LIBRARIES_BY):
-                return
-            for name, value in list(space.items()):
-                kind = type(value)
-                if kind is types.FunctionType or kind is types.BuiltinFunctionType or id(value) in self._seen:
-                    continue
-                if issubclass(kind, type):
-                    self._add_roots(
-                        (("global", f"{name_of(value)}.{attribute}", module, ""), part)
-                        for attribute, part in list(namespace_of(value).items())
-                        if id(type(part)) in _SIZED and type(attribute) is str and attribute[:2] != "__"
-                    )
-                elif type(name) is str and name[:2] != "__":
-                    self._add_roots([(("global", name, module, ""), value)])
-            self._drain(_LIBRARIES_BY, levels=5)
-            self._waiting.clear()
+            if not self._is_late():
+                self._add_roots(_library_globals(space))
+        self._drain(levels=5)
+        self._sample = SAMPLE
 
-    def _walk_heap(self) -> None:
-        if self._is_past(_HEAP_BY):
-            return
-        garbage, self._census.anchor = heap.take_garbage(heap.newest_objects(), self._request.anchor)
+    def _walk_garbage(self, garbage: list[Any]) -> None:
         # A cycle is best named from an instance of the user's own, and worst from a bare dict.
-        groups = sorted(_by_type(garbage), key=lambda group: self._plainness(type(group[0])))
+        for group in sorted(heap.group_by_class(garbage), key=lambda group: self._plainness(type(group[0]))):
+            self._waiting.append((None, ("garbage", _class_or_function(group[0]), "", ""), group, 1.0))
+            self._drain()
+
+    def _walk_loose(self, groups: list[list[Any]]) -> None:
         for group in groups:
-            self._waiting.append((None, ("garbage", name_of(type(group[0])), "", ""), group, 1.0))
-            self._drain(_HEAP_BY)
-            self._seen.update({id(value): None for value in group if id(value) not in self._seen})
-        # Many unseen instances of a class are what sampling passed over.
-        for group in _by_type(value for value in heap.newest_objects() if id(value) not in self._seen):
-            kind = type(group[0])
-            if kind is types.FunctionType:
-                closures = defaultdict(list)
-                for function in group:
-                    if function.__closure__ and is_user_file(function.__code__.co_filename):
-                        closures[function.__code__.co_name].append(function)
-                self._waiting.extend((None, ("loose", name, "", ""), found, 1.0) for name, found in closures.items())
-            elif issubclass(kind, _ITERATORS) or (len(group) < _MOST_KEYS and is_user_class(kind)):
-                self._waiting.append((None, ("loose", name_of(kind), "", ""), group, 1.0))
-        self._drain(_HEAP_BY)
+            unseen = [value for value in group if id(value) not in self._seen]
+            # Many unseen instances of a class are what sampling passed over.
+            if unseen and (len(unseen) < _MOST_KEYS or not is_user_class(type(group[0]))):
+                self._waiting.append((None, ("loose", _class_or_function(group[0]), "", ""), unseen, 1.0))
+        self._drain()
 
     def _plainness(self, kind: type) -> int:
         layout = self._layout(kind)
@@ -214,20 +209,20 @@ class _Walk:
     def _add_roots(self, roots: Iterable[tuple[Edge, object]]) -> None:
         self._waiting.extend((None, edge, [value], 1.0) for edge, value in roots if not _is_trifle(value))
 
-    def _drain(self, deadline: float, levels: int = sys.maxsize) -> None:
+    def _drain(self, levels: int = sys.maxsize) -> None:
         waiting = self._waiting
         while waiting and levels:
             levels -= 1
             for turn in range(len(waiting)):
-                if (turn % 16 == 15 or turn == 0 or len(waiting[0][2]) > 8) and self._is_past(deadline):
+                if (turn % 16 == 15 or turn == 0 or len(waiting[0][2]) > 8) and self._is_late():
                     waiting.clear()
                     return
                 self._visit(*waiting.popleft())
 
     def _visit(self, parent: Place | None, edge: Edge, values: list[Any], weight: float) -> None:
         """Counts `values`, each of which stands for `weight` objects, and queues what they refer to."""
-        if len(values) > 2 * SAMPLE:
-            stride = _stride(len(values))
+        if len(values) > 2 * self._sample:
+            stride = _stride(len(values), self._sample)
             if edge[0] == "garbage":  # the rest must not turn up under another name
                 self._seen.update({id(value): None for index, value in enumerate(values) if index % stride})
             values, weight = values[::stride], weight * stride
@@ -242,7 +237,7 @@ class _Walk:
         containers, tensors = [], []
         for value in values:
             if id(value) in self._seen:
-                if (owner := self._seen[id(value)]) is not None:
+                if (owner := self._seen[id(value)]) is not None and self._sample == SAMPLE:
                     owner.note_alias(parent, edge)
                 continue
             kind = type(value)
@@ -257,7 +252,8 @@ class _Walk:
             references = layout.references(value)
             if layout.is_tensor:
                 tensors.append(value)
-                references += attachments_of(value, is_leaf=not self._note_graph(place, value, weight))
+                attached = attachments_of(value, is_leaf=not self._note_graph(place, value, weight))
+                references += [(("attribute", name, layout.scope, ""), part) for name, part in attached]
             elif layout.container:
                 containers.append((layout, value))
             elif kind is types.FunctionType and is_user_file(value.__code__.co_filename):
@@ -293,8 +289,8 @@ class _Walk:
             length = layout.container.__len__(value)
             place.length += length * weight
             if layout.container is deque:
-                place.bound = deque.maxlen.__get__(value)  # type: ignore[attr-defined]
-            if layout.container is dict and length <= _MOST_KEYS and len(onward) < MOST_NAMES:
+                place.bound = deque.maxlen.__get__(value)
+            if layout.container is dict and length <= min(_MOST_KEYS, self._sample) and len(onward) < MOST_NAMES:
                 pairs = list(dict.items(value))
                 if all(type(key) is str and not key.isdigit() for key, _ in pairs):
                     for key, part in pairs:
@@ -303,7 +299,7 @@ class _Walk:
                     continue
             unnamed.append((layout, value, length))
         total = sum(length for _, _, length in unnamed)
-        stride, passed = _stride(total), 0
+        stride, passed = _stride(total, self._sample), 0
         samples: dict[Edge, list[Any]] = defaultdict(list)
         for layout, value, length in unnamed:
             if -passed % stride < length:
@@ -337,7 +333,7 @@ class _Walk:
     def _walk_graph(
         self, heads: list[Node], seen: dict[int, Node], storages: set[int], most: int, stop: set[int] | None = None
     ) -> tuple[Walk, int]:
-        """Returns the walk, and the bytes of its nodes and of those storages that are in no variable nor in `storages`."""
+        """Also returns the bytes of its nodes, and of those storages that no variable or earlier walk has."""
         kept: list[Any] = []
         walk = walk_graph(heads, seen, kept.append, most, stop or ())
         size = walk.nodes * NODE_BYTES * self._on_host
@@ -357,7 +353,7 @@ class _Walk:
             numbers = list(map(node_number, heads))
             place.heads = frozenset(numbers)
             before = earlier.get(place.path)
-            if not before or self._is_past(_GRAPHS_BY):
+            if not before or self._is_late():
                 continue
             fresh = [head for head, number in zip(heads, numbers, strict=True) if number not in before]
             walk, size = self._walk_graph(fresh, {}, set(), _CHAIN_NODES, every_earlier)
@@ -371,7 +367,7 @@ class _Walk:
         for place, (heads, weight) in self._graphs.items():
             nodes = size = walked = 0
             for head in reversed(heads):
-                if nodes >= self._request.graph_nodes or self._is_past(_GRAPHS_BY):
+                if nodes >= self._request.graph_nodes or self._is_late():
                     break
                 walk, found = self._walk_graph([head], seen, storages, self._request.graph_nodes)
                 nodes, size, walked = nodes + walk.nodes, size + found, walked + 1
@@ -381,11 +377,11 @@ class _Walk:
             place.nodes, place.graph = nodes * scale, size * scale
 
 
-def _stride(length: int) -> int:
+def _stride(length: int, sample: int) -> int:
     """A prime, so that items which alternate are sampled evenly. It changes only when the length has doubled."""
-    if length <= SAMPLE:
+    if length <= sample:
         return 1
-    stride = 1 << (length // SAMPLE).bit_length() | 1
+    stride = 1 << (length // sample).bit_length() | 1
     while any(stride % factor == 0 for factor in range(3, isqrt(stride) + 1, 2)):
         stride += 2
     return stride
@@ -397,16 +393,31 @@ def _is_trifle(value: Any) -> bool:
     return kind in _NUMBERS or (kind in _SIZED and len(value) < (256 if type(value) is str else 1))
 
 
-def _by_type(values: Iterable[Any]) -> list[list[Any]]:
-    groups = defaultdict(list)
-    for value in values:
-        groups[id(type(value))].append(value)
-    return list(groups.values())
+def _class_or_function(value: Any) -> str:
+    return value.__code__.co_name if type(value) is types.FunctionType else name_of(type(value))
 
 
 def _text(namespace: dict[str, Any], name: str) -> str:
     value = dict.get(namespace, name)
     return value if type(value) is str else ""
+
+
+def _library_globals(namespace: dict[str, Any]) -> Iterator[tuple[Edge, object]]:
+    """Its data, and the containers on its own classes."""
+    module = _text(namespace, "__name__")
+    if _SKIPPED_LIBRARIES.match(module):
+        return
+    for name, value in list(namespace.items()):
+        kind = type(value)
+        if kind is types.FunctionType or kind is types.BuiltinFunctionType or type(name) is not str or name[:2] == "__":
+            continue
+        if not issubclass(kind, type):
+            if not issubclass(kind, types.ModuleType):
+                yield ("global", name, module, ""), value
+        elif namespace_of(value).get("__module__") is module:
+            for attribute, part in list(namespace_of(value).items()):
+                if id(type(part)) in _SIZED and type(attribute) is str and attribute[:1] != "_":
+                    yield ("global", f"{name}.{attribute}", module, ""), part
 
 
 def _globals_in(namespace: dict[str, Any]) -> list[tuple[Edge, object]]:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 
-from memwatch.diagnosis.census import undisturbed
 from memwatch.diagnosis.growth import Suspect
 from memwatch.diagnosis.mechanisms import explain, holder_of, mechanism_of
 from memwatch.diagnosis.places import last_name
@@ -21,7 +20,7 @@ def lines_for(suspect: Suspect, files: Iterable[str]) -> list[Line]:
     # The files of the path's own variables and functions are read first, in case time runs out.
     near = [edge[3] for edge in suspect.place.path] + [part.function[1] for part in suspect.contents if part.function]
     source = Source(file for file in dict.fromkeys([*near, *files]) if file and is_user_file(file))
-    return user_lines(undisturbed(lambda: _spots(suspect, source)))
+    return user_lines(_spots(suspect, source))
 
 
 def _spots(suspect: Suspect, source: Source) -> list[Spot]:
@@ -31,9 +30,17 @@ def _spots(suspect: Suspect, source: Source) -> list[Spot]:
     paths = [place.path, *place.aliases, *(other.path for other in suspect.others[:3])]
     mechanism = mechanism_of(suspect)
     if mechanism == "hooks" or (function and place.edge[0] == "loose"):
-        which = "forward_(pre_)?hook" if "forward" in name else r"(?!\w*forward)\w*hook"
+        which = (
+            "forward_(pre_)?hook"
+            if "forward" in name
+            else r"\w*step_\w*hook"
+            if "optimizer" in name
+            else r"(full_|post_accumulate_grad_)?(backward_)?(pre_)?hook"
+        )
         registrations = source.calls_of(rf"register_(module_)?{which}", function[0] if function else "")
         return [*source.likeliest(registrations)[:2], *([function[1:]] if function else [])]
+    if mechanism == "chain" and name == "grad":  # backward(create_graph=True)
+        return source.likeliest(source.calls_of("backward", "create_graph"))
     if mechanism == "iterator":
         return source.likeliest(source.calls_of("cycle") + source.calls_of("tee"))[:2] + source.likeliest(
             source.changes_to(place.path)
@@ -42,7 +49,10 @@ def _spots(suspect: Suspect, source: Source) -> list[Spot]:
         cached = next(last_name(part.path)[1] for part in place.lineage() if part.type_name == "_lru_cache_wrapper")
         return source.definition_of(cached)[:2] + source.likeliest(source.calls_of(re.escape(cached)))
     if mechanism == "cycle":
-        held = next((part.path for part in suspect.contents if part.edge[0] != "hidden"), place.path)
-        groups = [source.changes_to(held), *map(source.changes_to, place.aliases[:1]), source.calls_of(re.escape(name))]
+        groups = [
+            source.changes_to(suspect.cargo.path),
+            *map(source.changes_to, place.aliases[:1]),
+            source.calls_of(re.escape(name)),
+        ]
         return [spot for group in groups for spot in source.likeliest(group)[:1]] + ([function[1:]] if function else [])
     return source.likeliest([change for path in paths for change in source.changes_to(path)])

@@ -41,9 +41,10 @@ def running_frames() -> Iterator[tuple[FrameType, dict[str, Any]]]:
         for _ in range(_DEEPEST):
             if frame is None:
                 break
-            at_risk = id(frame) in inspected or (elsewhere and (hooked or frame.f_trace is not None))
-            ours = str(dict.get(frame.f_globals, "__name__")).startswith("memwatch.")
-            variables = {} if ours or (may_write_back and at_risk) else variables_of(frame)
-            inspected.update(id(value) for value in variables.values() if type(value) is FrameType)
-            yield frame, variables
+            # Ours are left out: one that held itself would be a cycle, and keep all that it had looked at.
+            if not str(dict.get(frame.f_globals, "__name__")).startswith("memwatch."):
+                at_risk = id(frame) in inspected or (elsewhere and (hooked or frame.f_trace is not None))
+                variables = {} if may_write_back and at_risk else variables_of(frame)
+                inspected.update(id(value) for value in variables.values() if type(value) is FrameType)
+                yield frame, variables
             frame = frame.f_back

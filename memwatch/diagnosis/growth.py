@@ -28,6 +28,11 @@ class Suspect:
     others: list[Place] = field(default_factory=list)  # that grow in the same way
 
     @property
+    def cargo(self) -> Place:
+        """The first named place on the way to most of its bytes."""
+        return next((place for place in self.contents if place.edge[0] != "hidden"), self.place)
+
+    @property
     def is_opaque(self) -> bool:
         return any(place.is_opaque for place in self.contents)
 
@@ -121,7 +126,9 @@ class Growth:
             if suspect is None:
                 continue
             if path[0][0] == "loose":  # it may be only an item that a sample passed over
-                suspect.trust *= 0.5
+                suspect.trust *= 0.6
+            elif path[0][0] == "global" and track.place.is_remote:  # a glance: a full walk has yet to weigh it
+                suspect.trust *= 0.3
             if suspect.way == "items":
                 growing[path] = suspect
             if outer:
@@ -156,6 +163,7 @@ def _merge_alike(suspects: list[Suspect]) -> list[Suspect]:
     for first, *rest in groups.values():
         first.others = [suspect.place for suspect in rest if suspect.bytes >= first.bytes / 20]
         first.bytes += sum(suspect.bytes for suspect in rest)
+        first.items += sum(suspect.items for suspect in rest)
         merged.append(first)
     for chain in (chains := [suspect for suspect in merged if suspect.way == "chain"]):
         chain.others += [other.place for other in chains if other is not chain and other.bytes >= chain.bytes / 2]

@@ -2,38 +2,73 @@
 
 import gc
 import sys
-from collections import Counter
-from itertools import chain, compress, islice, repeat, tee
-from operator import is_not
+import types
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import chain, compress, cycle, islice, repeat, tee
+from operator import is_not, itemgetter
 from typing import Any
 
-MOST_OBJECTS = 300_000
-_FIRST_WINDOW = 30_000
-_WIDEST_WINDOW = 90_000
+from memwatch.diagnosis.objects import is_user_class
+from memwatch.diagnosis.user_code import is_user_file
+
+_ITERATORS: tuple[type, ...] = (types.GeneratorType, types.CoroutineType, cycle, type(tee(())[0]))
+_MOST_OBJECTS = 100_000
+_FIRST_WINDOW = 20_000
+_WIDEST_WINDOW = 80_000
 # Listing the oldest generation takes 8 bytes an object and cannot be interrupted.
 _MOST_BLOCKS = 5_000_000
 
 
-def newest_objects() -> list[Any]:
+def loose_objects() -> list[list[Any]]:
+    """Iterators, and the user's closures and instances, grouped by class. Most of them variables lead to as well."""
+    objects = _newest_objects(_MOST_OBJECTS)
+    kinds = list(map(type, objects))
+    keys = list(map(id, kinds))
+    wanted = {
+        key
+        for key, kind in dict(zip(keys, kinds, strict=True)).items()
+        if issubclass(kind, _ITERATORS) or kind is types.FunctionType or is_user_class(kind)
+    }
+    return group_by_class(
+        value
+        for value in compress(objects, map(wanted.__contains__, keys))
+        if type(value) is not types.FunctionType or (value.__closure__ and is_user_file(value.__code__.co_filename))
+    )
+
+
+def group_by_class(values: Iterable[Any]) -> list[list[Any]]:
+    """Functions are alike if they have the same code."""
+    groups = defaultdict(list)
+    for value in values:
+        groups[id(value.__code__ if type(value) is types.FunctionType else type(value))].append(value)
+    return list(groups.values())
+
+
+def _newest_objects(most: int) -> list[Any]:
     """The collector's newest objects, newest first, without tuples.
 
-    A thread that is filling a tuple fails if it finds a second reference to it. So the listing, the filter and the
-    release all happen inside the one C call to `list`, during which no other thread runs.
+    A thread that is filling a tuple fails if it finds a second reference to it. So the listing, the filtering and the
+    release all happen inside one C call, during which no other thread runs.
     """
     generations = range(3 if sys.getallocatedblocks() < _MOST_BLOCKS else 2)
-    listed = islice(chain.from_iterable(map(reversed, map(gc.get_objects, generations))), MOST_OBJECTS)
-    # The padding flushes the last objects out of tee's buffer.
-    objects, again = tee(chain(listed, repeat((), 128)))
-    return list(compress(objects, map(is_not, map(type, again), repeat(tuple))))
+    listed: list[Any] = []
+    fill = map(listed.extend, map(itemgetter(slice(None, -most, -1)), map(gc.get_objects, generations)))
+    others = compress(listed, map(is_not, map(type, listed), repeat(tuple)))
+    kept = list(chain(filter(None, fill), islice(others, most), filter(None, map(list.clear, [listed]))))
+    objects = list(compress(kept, map(is_not, kept, repeat(kept))))
+    kept.clear()  # it is among the objects that it lists
+    return objects
 
 
-def take_garbage(objects: list[Any], anchor: int | None) -> tuple[list[Any], int | None]:
-    """Those of the newest objects that only dead cycles refer to. Empties `objects`, which would count as a referrer.
+def dead_cycles(anchor: int | None) -> tuple[list[Any], int | None]:
+    """Those of the newest objects that only dead cycles refer to.
 
     This is the collector's own test, on a window: whatever has references from outside the window lives, and so does
     all that it leads to. The anchor, from the previous call, makes the window end where it did then.
     """
-    ids = list(map(id, objects[:_WIDEST_WINDOW]))
+    objects = _newest_objects(_WIDEST_WINDOW)
+    ids = list(map(id, objects))
     del objects[ids.index(anchor) + 1 if anchor in ids else _FIRST_WINDOW :]
     anchor = id(objects[-1]) if objects else None
     window = dict(zip(ids, objects, strict=False))
@@ -52,7 +87,7 @@ def take_garbage(objects: list[Any], anchor: int | None) -> tuple[list[Any], int
     living = [key for key, references in counts if references - 2 != inside.get(key, 0)]
     while living:
         found = [window.pop(key) for key in living]
-        living = list(window.keys() & map(id, gc.get_referents(*filter(_is_small, found))))
+        living = list(filter(window.__contains__, set(map(id, gc.get_referents(*filter(_is_small, found))))))
     return list(window.values()), anchor
 
 

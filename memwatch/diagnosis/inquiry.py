@@ -1,13 +1,13 @@
 """Follows one memory of this process through censuses, ever further apart, until the leak has an answer."""
 
-from contextlib import closing
 from time import perf_counter
 
 from memwatch.budget import Budget
-from memwatch.diagnosis.census import Census, Request, take_census
+from memwatch.diagnosis.census import Census, Request, take_census, undisturbed
 from memwatch.diagnosis.findings import finding_for, lines_for
 from memwatch.diagnosis.growth import LEAST_SHARE, Growth, Suspect, likeliest
 from memwatch.diagnosis.mechanisms import holder_of, without_holder
+from memwatch.diagnosis.objects import Edge
 from memwatch.probes.host import HostProbe
 from memwatch.recording.model import Finding, Line
 from memwatch.torch_private import allocator
@@ -15,9 +15,9 @@ from memwatch.torch_private import allocator
 # An answer that has held for this many steps is final. Until then, a list that an epoch's end clears may mislead.
 SETTLED_STEPS = 500
 # A leak that comes in stairs may stand still for long, though hardly for longer than it took to be noticed.
-_LEAST_PATIENCE = 2_000
+LEAST_PATIENCE = 2_000
 _SHORTEST_GAP = 2
-_FIRST_WIDE_CENSUSES = 2
+_LEAST_LOOKS = 3
 _LEAST_TRUST = 0.35
 
 
@@ -27,107 +27,124 @@ class Inquiry:
     def __init__(self, memory: str, bytes_per_step: float | None, budget: Budget) -> None:
         self.done = False
         self._memory, self._rate, self._budget = memory, bytes_per_step, budget
+        self._host = HostProbe() if memory == "host" else None
         self._growth = Growth()
-        self._due = self._first_step = self._last_step = self._looks = self._wide_looks = 0
-        self._first_level = self._wide_level = self._wide_step = self._answered_step = 0
+        self._due = self._looks = self._wide_looks = self._answered_step = 0
+        self._first = self._last = self._last_wide = (0, 0)  # each a step, and the memory's level then
         self._anchor: int | None = None
+        self._library_roots: frozenset[Edge] = frozenset()
         self._suspect: Suspect | None = None
         self._lines: dict[str, list[Line]] = {}
         self._told: Finding | None = None
 
-    def advance(self, step: int) -> Finding | None:
-        return self._look(step, final=False) if self.is_due(step) else None
-
     def is_due(self, step: int) -> bool:
         return step >= self._due and not self.done and self._budget.allows()
 
+    def advance(self, step: int) -> Finding | None:
+        if not self.is_due(step):
+            return None
+        began = perf_counter()
+        finding = undisturbed(lambda: self._look(step, final=False)) if self._is_worth_a_look(step) else None
+        elapsed = step - self._first[0]
+        self._due = step + max(_SHORTEST_GAP, elapsed if self._suspect and self._told else elapsed // 8)
+        self._budget.spend(perf_counter() - began)
+        return finding
+
     def conclude(self, step: int) -> Finding | None:
         # At the end, containers have been emptied and frames have returned: a late look would only spoil an answer.
-        if not self.done and not (self._told and self._told["holder"]) and self._looks:
-            self._look(max(step, self._last_step + 1), final=True)
-        self.done = True
+        if self._looks and not self.done and not (self._told and self._told["holder"]):
+            undisturbed(lambda: self._look(max(step, self._last[0] + 1), final=True))
+        self.close()
         return self._told
 
     def close(self) -> None:
         self.done = True
-        self._growth = Growth()
+        self._growth, self._suspect = Growth(), None
+        if self._host:
+            self._host.close()
 
     def _roots(self) -> dict[str, object]:
         return {}
 
-    def _look(self, step: int, final: bool) -> Finding | None:
-        began = perf_counter()
-        level = level_of(self._memory)
-        if not self._looks:
-            self._first_step, self._first_level = step, level
-        wide = not final and self._needs_wide_census(step, level)
-        census = take_census(Request(self._memory, wide, self._roots(), self._growth.heads, self._anchor))
-        self._growth.add(census, step, wide)
-        self._looks, self._last_step = self._looks + 1, step
-        if wide:
-            self._wide_looks, self._anchor = self._wide_looks + 1, census.anchor
-            self._wide_step, self._wide_level = step, level_of(self._memory)
-        elapsed = step - self._first_step
-        self._due = step + max(_SHORTEST_GAP, elapsed // 3)
-        self.done = final or elapsed >= max(_LEAST_PATIENCE, self._first_step)
-        finding = self._judge(census, step, level)
-        self._budget.spend(perf_counter() - began)
-        if finding is None or (self._told and _gist(finding) == _gist(self._told)):
-            return None
-        self._told, self._answered_step = finding, step
-        return finding
+    def _level(self) -> int:
+        if self._host:
+            return sum(self._host.read() or ())  # the heap and the resident pages: either may miss a leak
+        return int(allocator.stats(int(self._memory.partition(":")[2]))["allocated_bytes"]["all"]["current"])
 
-    def _has_grown(self, gain: float, steps: int) -> bool:
+    def _is_material(self, gain: float, steps: int) -> bool:
         return gain > max(0.0, 2 * LEAST_SHARE * (self._rate or 0) * steps)
 
-    def _needs_wide_census(self, step: int, level: int) -> bool:
-        """Libraries and the heap cost ten times as much, so they are searched only while the variables explain nothing."""
-        if self._looks < 2 or (
-            self._suspect and not self._suspect.place.is_remote and self._is_convincing(self._suspect)
-        ):
-            return False
-        if self._wide_looks < _FIRST_WIDE_CENSUSES:
+    def _has_grown_since(self, then: tuple[int, int], step: int) -> bool:
+        return self._is_material(self._level() - then[1], step - then[0])
+
+    def _is_worth_a_look(self, step: int) -> bool:
+        """While memory stands still between two stairs, only each time that the wait has doubled."""
+        waited, elapsed = step - self._last[0], step - self._first[0]
+        if self._looks < _LEAST_LOOKS or 2 * waited >= elapsed:
             return True
-        is_time = step - self._first_step >= 3 * (self._wide_step - self._first_step)
-        return is_time and self._has_grown(level - self._wide_level, step - self._wide_step)
+        gain = self._level() - self._last[1]
+        return self._is_material(gain, waited * 10) or (4 * waited >= elapsed and self._is_material(gain, waited))
 
-    def _is_convincing(self, suspect: Suspect) -> bool:
-        return suspect.trust >= 0.5 and suspect.bytes >= 2 * LEAST_SHARE * (self._rate or 0)
+    def _needs_wide_census(self, step: int) -> bool:
+        """Libraries and the heap cost far more, so they are searched only if variables explain too little."""
+        suspect = self._suspect
+        is_explained = suspect and not suspect.place.is_remote and self._is_material(suspect.bytes, 1)
+        if self._looks < 2 or is_explained or step - self._last_wide[0] < 2 * _SHORTEST_GAP:
+            return False
+        is_time = step - self._first[0] >= 4 * (self._last_wide[0] - self._first[0])
+        return self._wide_looks == 1 or (is_time and self._has_grown_since(self._last_wide, step))
 
-    def _judge(self, census: Census, step: int, level: int) -> Finding | None:
+    def _look(self, step: int, final: bool) -> Finding | None:
+        wide = not final and self._needs_wide_census(step)
+        request = Request(self._memory, wide, self._roots(), self._growth.heads, self._anchor, self._library_roots)
+        census = take_census(request)
+        self._growth.add(census, step, wide)
+        self._last = step, self._level()  # after the census, whose own memory is no growth of the job's
+        if not self._looks:
+            self._first = self._last_wide = self._last
+        if wide:
+            self._wide_looks, self._last_wide, self._anchor = self._wide_looks + 1, self._last, census.anchor
+        self._looks += 1
+        self.done = final or step - self._first[0] >= max(LEAST_PATIENCE, self._first[0])
+        finding = self._judge(census, step)
+        if finding is None:
+            return None
+        told, self._told = self._told, finding
+        if told and _gist(finding) == _gist(told):
+            return finding if self.done else None
+        self._answered_step = step
+        return finding
+
+    def _judge(self, census: Census, step: int) -> Finding | None:
         suspects = self._growth.suspects()
+        glimpsed = (suspect.place.path[0] for suspect in suspects if suspect.place.is_remote and suspect.way == "items")
+        self._library_roots |= {edge for edge in glimpsed if edge[0] == "global"}
         suspect = self._suspect = likeliest(suspects, self._rate, _LEAST_TRUST)
-        if suspect and (self._looks > 2 or self.done):
-            holder = holder_of(suspect)
-            if holder not in self._lines:
-                self._lines[holder] = lines_for(suspect, census.files)
-            is_same = self._told is not None and self._told["holder"] == holder
-            self.done |= is_same and step - self._answered_step >= SETTLED_STEPS
-            return finding_for(suspect, self._lines[holder], self.unit)
-        return self._unexplained(census, suspects, step, level)
+        if suspect is None or (self._looks < _LEAST_LOOKS and not self.done):
+            return self._unexplained(census, suspects, step)
+        holder = holder_of(suspect)
+        is_same = self._told is not None and self._told["holder"] == holder
+        self.done |= is_same and step - self._answered_step >= SETTLED_STEPS
+        return finding_for(suspect, self._lines_for(suspect, census), self.unit)
 
-    def _unexplained(self, census: Census, suspects: list[Suspect], step: int, level: int) -> Finding | None:
-        elapsed = step - self._first_step
-        has_grown = self._has_grown(level - self._first_level, elapsed)
+    def _lines_for(self, suspect: Suspect, census: Census) -> list[Line]:
+        if (holder := holder_of(suspect)) not in self._lines:
+            self._lines[holder] = lines_for(suspect, census.files)
+        return self._lines[holder]
+
+    def _unexplained(self, census: Census, suspects: list[Suspect], step: int) -> Finding | None:
+        has_grown = self._is_material(self._last[1] - self._first[1], step - self._first[0])
+        is_searched = self._wide_looks >= 2 and step > self._last_wide[0]
         is_withdrawn = self._told is not None and self._told["holder"] is not None
-        if not (self.done or is_withdrawn or (has_grown and self._wide_looks > _FIRST_WIDE_CENSUSES)):
+        if not (self.done or is_withdrawn or (has_grown and is_searched)):
             return None
         # Handles to native memory, and small tensors that pin a fragmented heap, cost more than can be counted.
-        opaque = (
-            suspect for suspect in suspects if suspect.way == "items" and suspect.trust == 1 and suspect.is_opaque
-        )
-        suspect = next(opaque, None) if self._memory == "host" and has_grown else None
-        lines = lines_for(suspect, census.files) if suspect else []
-        return without_holder(self._memory, elapsed, self.unit, has_grown, suspect, lines)
+        handles = (each for each in suspects if each.way == "items" and each.trust == 1 and each.is_opaque)
+        lead = next(handles, None) if self._memory == "host" and has_grown else None
+        lines = self._lines_for(lead, census) if lead else []
+        return without_holder(self._memory, has_grown, lead, lines, self.unit)
 
 
 def _gist(finding: Finding) -> object:
     """All but the cause, whose figures move a little each time."""
     return finding["holder"], finding["advice"], finding["lines"]
-
-
-def level_of(memory: str) -> int:
-    if memory != "host":
-        return int(allocator.stats(int(memory.partition(":")[2]))["allocated_bytes"]["all"]["current"])
-    with closing(HostProbe()) as probe:
-        return max(probe.read() or [0])

@@ -5,7 +5,7 @@ from pathlib import Path
 from torch.utils.data import get_worker_info
 
 from memwatch.budget import Budget
-from memwatch.diagnosis.census import Census, undisturbed
+from memwatch.diagnosis.census import Census
 from memwatch.diagnosis.growth import Suspect
 from memwatch.diagnosis.inquiry import Inquiry
 from memwatch.diagnosis.places import format_path, last_name
@@ -36,6 +36,12 @@ class WorkerInquiry(Inquiry):
         worker = get_worker_info()
         return {"dataset": worker.dataset} if worker else {}
 
+    def _is_copying(self, step: int) -> bool:
+        return self._is_material(self._copied, step - self._first[0])
+
+    def _needs_wide_census(self, step: int) -> bool:
+        return not self._is_copying(step) and super()._needs_wide_census(step)  # it would copy far more
+
     def _look(self, step: int, final: bool) -> Finding | None:
         # A census copies pages too, so only what was copied between two of them counts.
         if self._shared_after_look is not None:
@@ -44,24 +50,17 @@ class WorkerInquiry(Inquiry):
         self._shared_after_look = _shared_bytes()
         return finding
 
-    def _unexplained(self, census: Census, suspects: list[Suspect], step: int, level: int) -> Finding | None:
-        batches = step - self._first_step
+    def _unexplained(self, census: Census, suspects: list[Suspect], step: int) -> Finding | None:
+        batches = step - self._first[0]
         crowds = [place for place in census.places.values() if place.length >= _LEAST_ITEMS * max(1, place.count)]
         crowd = max(crowds, key=lambda place: (place.path[0][1] == "dataset", place.objects), default=None)
         if self._told and self._told["advice"] == _COPY_ADVICE:
             return None  # copying slows down as fewer shared pages are left
-        if (
-            crowd is None
-            or self._looks < 3
-            or not self._has_grown(self._copied, batches)
-            or crowd.total < self._copied / 4
-        ):
-            return super()._unexplained(census, suspects, step, level)
+        if crowd is None or self._looks < 3 or not self._is_copying(step) or crowd.total < self._copied / 4:
+            return super()._unexplained(census, suspects, step)
         source = Source(census.files)
         name = last_name(crowd.path)[1]
-        spots = undisturbed(
-            lambda: source.likeliest(source.reads_of(name))[:2] + source.likeliest(source.changes_to(crowd.path))
-        )
+        spots = source.likeliest(source.reads_of(name))[:2] + source.likeliest(source.changes_to(crowd.path))
         cause = (
             f"copy-on-write: reading any of its {crowd.objects:,.0f} Python objects writes a reference count, so "
             f"each forked worker copies that page ({format_bytes(self._copied / batches)} a batch)"

@@ -14,7 +14,7 @@ _NOUNS = {"Tensor": "tensor", "ndarray": "numpy array", "str": "string", "bytes"
 _ADVICE: dict[Mechanism, str] = {
     "chain": "cut the graph at each step: add loss.item() to a running sum, .detach() a state or an average that is "
     "carried over, and run a model that is not being trained under torch.no_grad()",
-    "buffer": "keep a summary or a window of fixed size, or write each part to disk, instead of joining it to all before",
+    "buffer": "keep a summary or a window of fixed size, or write each part to disk instead of joining them",
     "cycle": "break the cycle: drop the reference back when the step is done, or make it a weakref; until then, "
     "gc.collect() every few steps frees them",
     "hooks": "register the hook once, before the loop, or call .remove() on the handle that registering returns",
@@ -24,7 +24,7 @@ _ADVICE: dict[Mechanism, str] = {
     "traceback": "store str(error) or traceback.format_exc() instead of the exception",
     "graph": "store loss.item() for a number, or .detach().clone() for a tensor",
     "view": "store a copy of the slice: .clone() for a tensor, .copy() for a numpy array",
-    "container": "clear it once it has been used, keep only a summary, or bound it, as collections.deque(maxlen=...) does",
+    "container": "clear it once it has been used, keep only a summary, or bound it with collections.deque(maxlen=...)",
 }
 _CACHE_ADVICE = "bound the cache and evict from it (functools.lru_cache(maxsize=...)), or keep it on disk"
 
@@ -56,7 +56,8 @@ def holder_of(suspect: Suspect) -> str:
     """Its path, and its other names: each of them must let go."""
     place = suspect.place
     if place.path[0][0] == "garbage":
-        return format_path(next((part for part in suspect.contents if part.edge[0] != "hidden"), place).path)
+        back = f" (in a cycle through {format_path(place.aliases[0])})" if place.aliases else ""
+        return format_path(suspect.cargo.path) + back
     if mechanism_of(suspect) in ("iterator", "cached_function"):
         place = next(part for part in place.lineage() if part.type_name in ("cycle", "_tee", "_lru_cache_wrapper"))
     names = {last_name(place.path)[1]: format_path(place.path)}
@@ -71,7 +72,7 @@ def explain(suspect: Suspect, unit: str | None) -> tuple[str, str]:
     place, mechanism = suspect.place, mechanism_of(suspect)
     verb = "gains" if unit else "gained"
     gains = f"{verb} {_pace(suspect.items, _item_noun(suspect), unit)}"
-    container = _with_article(place.type_name if place.length else "structure")
+    container = _with_article(place.type_name)
     match mechanism:
         case "chain":
             cause = (
@@ -81,10 +82,8 @@ def explain(suspect: Suspect, unit: str | None) -> tuple[str, str]:
         case "buffer":
             cause = f"{_with_article(_noun(place))} that keeps getting larger"
         case "cycle":
-            back = f" through {format_path(place.aliases[0])}" if place.aliases else ""
             cause = (
-                f"{_pace(suspect.items, _noun(place), unit)} left in a reference cycle{back}, which only a pass of "
-                "the garbage collector frees"
+                f"a reference cycle, which only the garbage collector frees: {_pace(suspect.items, _noun(place), unit)}"
             )
         case "hooks":
             cause = f"hooks that are registered again and again and never removed: {_pace(suspect.items, 'more', unit)}"
@@ -97,24 +96,22 @@ def explain(suspect: Suspect, unit: str | None) -> tuple[str, str]:
         case "graph":
             cause = f"{container} that {gains}, each with its autograd graph"
         case "view":
-            times = place.total / max(1, place.total - place.spare)
-            cause = f"{container} that {gains}, each a view that keeps a base about {times:,.0f} times its size"
+            cause = f"{container} that {gains}, each a small view that keeps the whole of its base"
+        case "container" if not place.length:
+            cause = f"ever more {_noun(place)}s"
         case "container":
             data = next((part for part in suspect.contents[1:] if part.own > place.total / 2), None)
             cause = f"{container} that {gains}" + (f", holding {_noun(data)}s" if data else "")
     alike = sum(last_name(other.path)[1] == last_name(place.path)[1] for other in suspect.others)
-    cause += f", and {alike} more like it" if alike else ""
+    cause += f", counting {alike} more of that name" if alike else ""
     cause += f" ({format_bytes(suspect.bytes)} a {unit})" if unit and suspect.bytes >= 1 else ""
     cause += f"; it stops growing at {place.bound:,} items" if place.bound else ""
     is_cache = mechanism == "container" and place.type_name.lower().endswith("dict")
     return cause, _CACHE_ADVICE if is_cache else _ADVICE[mechanism]
 
 
-def without_holder(
-    memory: str, steps: int, unit: str, has_grown: bool, handles: Suspect | None, lines: list[Line]
-) -> Finding:
+def without_holder(memory: str, has_grown: bool, handles: Suspect | None, lines: list[Line], unit: str) -> Finding:
     """When nothing that Python can measure accounts for the growth."""
-    span = f"{steps:,} {unit}{'es' if unit == 'batch' else 's'}"
     if handles:
         cause = (
             f"native memory: Python objects account for little of it. The one lead is {explain(handles, unit)[0]}; "
@@ -123,15 +120,15 @@ def without_holder(
         advice = "release them once used, and store Python numbers (.item()) rather than small tensors"
         return Finding(holder=holder_of(handles), cause=cause, advice=advice, lines=lines)
     if not has_grown:
-        cause = f"no Python holder found: memory hardly grew during the {span} that were examined"
+        cause = "no Python holder found: memory hardly grew while it was examined"
         return Finding(holder=None, cause=cause, advice="call memwatch.diagnose() before and after it grows", lines=[])
     if memory == "host":
         culprit = "native memory of an extension or of a cache inside torch, or a fragmented heap"
-        advice = "find the allocating call with `memray run --native`; if MALLOC_MMAP_THRESHOLD_=65536 ends it, it is fragmentation"
+        advice = "find the call with `memray run --native`; against fragmentation, try MALLOC_MMAP_THRESHOLD_=65536"
     else:
         culprit = "tensors that only C++ code holds"
         advice = "record torch.cuda.memory._record_memory_history() for a few steps and look at what stays allocated"
-    cause = f"no Python holder found in {span}, which leaves {culprit}"
+    cause = f"no Python holder found, which leaves {culprit}"
     return Finding(holder=None, cause=cause, advice=advice, lines=[])
 
 
@@ -142,7 +139,7 @@ def _item_noun(suspect: Suspect) -> str:
 
 def _noun(place: Place) -> str:
     name = place.type_name
-    return _NOUNS.get(name, name if name.islower() else f"{name} object")
+    return _NOUNS.get(name, name if name.isalpha() and name.islower() else f"{name} object")
 
 
 def _with_article(noun: str) -> str:
@@ -150,7 +147,7 @@ def _with_article(noun: str) -> str:
 
 
 def _pace(per_step: float, noun: str, unit: str | None) -> str:
-    if unit and per_step < 0.5:
+    if unit and 0 < per_step < 0.5:
         return f"1 {noun} every {1 / per_step:,.0f} {unit}{'es' if unit == 'batch' else 's'}"
     count = f"{per_step:,.0f}" if per_step >= 10 else f"{per_step:.2g}"
     return f"{count} {noun}{'' if count == '1' or noun == 'more' else 's'}" + (f" a {unit}" if unit else "")

@@ -9,8 +9,8 @@ from memwatch.diagnosis.user_code import is_user_file
 
 _MOST_ALIASES = 4
 _SHALLOW = 12
-# Where a Module keeps what its user reads as attributes.
-MODULE_DICTS = ("_modules", "_parameters", "_buffers")
+_SMALLEST = 1024
+_MODULE_DICTS = ("_modules", "_parameters", "_buffers")
 
 
 class Chain(NamedTuple):
@@ -53,6 +53,11 @@ class Place:
         return self.own + self.below + self.graph
 
     @property
+    def matters(self) -> bool:
+        """A glance at a library sees a container's length and not its contents."""
+        return bool(self.total >= _SMALLEST or self.nodes or self.heads or (self.is_remote and self.length > 3))
+
+    @property
     def path(self) -> Path:
         return tuple(place.edge for place in self.lineage())[::-1]
 
@@ -89,9 +94,22 @@ class Place:
                 self.aliases += (path,)
 
 
+def as_written(path: Path) -> Path:
+    """A Module keeps in dicts what its user writes as attributes: `_buffers['mean']` is `.mean`."""
+    edges: list[Edge] = []
+    for edge in path:
+        if edges and edges[-1][1] in _MODULE_DICTS and edge[0] == "key":
+            edges[-1] = ("attribute", edge[1], edges[-1][2], "")
+        elif edges and edges[-1][1] == "_modules" and edge[0] == "item":
+            edges[-1] = edge
+        else:
+            edges.append(edge)
+    return tuple(edges)
+
+
 def last_name(path: Path) -> Edge:
     """The last variable or attribute on a path: `activity` in `activity['block2'][*]`."""
-    return next((edge for edge in reversed(path) if edge[0] not in ("key", "item", "hidden")), path[0])
+    return next(edge for edge in reversed(as_written(path)) if edge[0] not in ("key", "item", "hidden"))
 
 
 def is_users(path: Path) -> bool:
@@ -102,7 +120,7 @@ def is_users(path: Path) -> bool:
 def format_path(path: Path) -> str:
     """As the user would type it: `model.encoder.cache['keys']`, `total_loss in train()`."""
     text = where = ""
-    for kind, name, scope, _ in path:
+    for kind, name, scope, _ in as_written(path):
         if kind == "local":  # that of a closure or a generator names its holder better than the way there does
             text, where = name, f" in {scope}()"
         elif kind == "global":
@@ -111,12 +129,10 @@ def format_path(path: Path) -> str:
             text = name
         elif kind == "attribute":
             text += f".{name}"
-        elif kind == "key" and text.endswith(MODULE_DICTS):
-            text = f"{text.rpartition('.')[0]}.{name}"
         elif kind == "key":
             text += f"[{name!r}]"
         elif kind == "item":
-            text = text.removesuffix("._modules") + "[*]"
+            text += "[*]"
     while text.endswith("[*]"):
         text = text.removesuffix("[*]")
     return text + where

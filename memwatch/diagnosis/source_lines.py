@@ -10,27 +10,17 @@ from time import thread_time
 from typing import NamedTuple
 
 from memwatch.diagnosis.objects import Edge
-from memwatch.diagnosis.places import MODULE_DICTS, Path
+from memwatch.diagnosis.places import Path, as_written
 
 Spot = tuple[str, int]
 
-_SECONDS = 0.2
+_SECONDS = 0.15
 _LONGEST_SOURCE = 500_000
-_ADDING_METHODS = (
-    "append",
-    "appendleft",
-    "extend",
-    "add",
-    "insert",
-    "update",
-    "setdefault",
-    "put",
-    "put_nowait",
-    "write",
-)
+# A tensor's in-place methods end in an underscore.
+_ADDING_METHODS = re.compile(r"(append|extend|add|insert|update|setdefault|put|push|write|register)\w*|\w*[a-z]_")
 _ADDING_FUNCTIONS = ("heappush", "insort", "setattr")
 # How sure a statement is to be the one. Running repeatedly, and standing in the holder's own scope, add to it.
-STORES, _STORES_BY_ALIAS, _ASSIGNS, _USES, _CREATES = 20, 18, 12, 8, 2
+_STORES, _STORES_BY_ALIAS, _ASSIGNS, _USES, _CREATES = 20, 18, 12, 8, 2
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _SETUP = re.compile(r"__init__|__post_init__|setup.*|reset.*|clear.*")
 
@@ -88,7 +78,7 @@ class Source:
             for score, target in _effects(code):
                 base = _base_of(target)[0]
                 if (
-                    score == STORES
+                    score == _STORES
                     and isinstance(base, ast.Name)
                     and (base is not target or type(code.node) is ast.Call)
                 ):
@@ -98,10 +88,7 @@ class Source:
     def changes_to(self, path: Path) -> Scored:
         """What adds to the end of `path`. If that lies inside a library's object, what uses that object."""
         keys: list[str] = []
-        for index in reversed(range(len(path))):
-            edge = path[index]
-            if edge[0] == "key" and index and path[index - 1][1] in MODULE_DICTS:
-                edge = ("attribute", edge[1], path[index - 1][2], "")
+        for edge in reversed(as_written(path)):
             if edge[0] == "key":
                 keys.append(edge[1])
             elif edge[1].isidentifier() and edge[0] != "item" and (found := self._changes(edge, keys)):
@@ -161,7 +148,7 @@ class Source:
     def calls_of(self, pattern: str, mentioning: str = "") -> Scored:
         """Calls of a function or method whose name matches, best if they repeat and pass `mentioning`."""
         return [
-            (STORES + code.repeats + 3 * (mentioning in _names_in(code.node)), code)
+            (_STORES + code.repeats + 3 * (mentioning in _names_in(code.node)), code)
             for code in self._mentioning(re.split(r"\W", pattern)[0])
             if isinstance(code.node, ast.Call) and re.fullmatch(pattern, _name_of(code.node.func))
         ]
@@ -169,7 +156,7 @@ class Source:
     def definition_of(self, name: str) -> list[Spot]:
         """A function's last statement, which makes its result, and its first line, which may be a decorator's."""
         return [
-            (code.file, part.lineno)
+            code._replace(node=part).spot
             for code in self._mentioning(name)
             if isinstance(code.node, _FUNCTIONS) and code.node.name == name
             for part in (code.node.body[-1], *code.node.decorator_list[:1])
@@ -212,21 +199,23 @@ def _effects(code: Code) -> Iterator[tuple[int, ast.expr]]:
     """What a statement may make grow, each with its score."""
     node = code.node
     if isinstance(node, ast.AugAssign):
-        yield STORES, node.target
+        yield _STORES, node.target
     elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
         read = _names_in(node.value)
         for target in _targets(node):
-            if isinstance(target, ast.Subscript) or (_name_of(target) in read and code.repeats > 0):
-                yield STORES, target
+            if isinstance(target, ast.Subscript):
+                yield _STORES, target
+            elif _name_of(target) in read and code.repeats > 0:
+                yield _STORES - 1, target
             else:
                 yield (_ASSIGNS if read and code.repeats > 0 else _CREATES), target
     elif isinstance(node, ast.Call):
         called = _name_of(node.func)
         yield _USES, node.func
         if isinstance(node.func, ast.Attribute):
-            yield (STORES if called in _ADDING_METHODS else _USES - 1), node.func.value
+            yield (_STORES if _ADDING_METHODS.fullmatch(called) else _USES - 1), node.func.value
         if node.args and (called in _ADDING_FUNCTIONS or called == "next"):
-            yield (_USES if called == "next" else STORES), node.args[0]
+            yield (_USES if called == "next" else _STORES), node.args[0]
 
 
 def _statements(code: Code) -> Iterator[Code]:
@@ -253,7 +242,7 @@ def _targets(node: ast.Assign | ast.AnnAssign | ast.For) -> list[ast.expr]:
 
 def _base_of(node: ast.expr) -> tuple[ast.expr, list[str]]:
     """`self.logs` and `['loss']`, of `self.logs['loss'][epoch]` or `self.logs.setdefault('loss', [])`."""
-    keys = []
+    keys: list[str] = []
     while True:
         match node:
             case ast.Subscript(value=inner, slice=key):
@@ -269,7 +258,10 @@ def _base_of(node: ast.expr) -> tuple[ast.expr, list[str]]:
 
 
 def _name_of(node: ast.AST) -> str:
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+    match node:
+        case ast.Name(id=name) | ast.Attribute(attr=name) | ast.keyword(arg=str(name)):
+            return name
+    return ""
 
 
 def _names_in(node: ast.AST) -> set[str]:

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
-from functools import cache
 from types import GetSetDescriptorType
 from typing import Any, NamedTuple
 
@@ -33,6 +32,7 @@ def walk_graph(
 ) -> Walk:
     """Visits up to `most` unseen nodes, nearest first, and passes all that they hold to `keep`."""
     waiting, nodes, stopped_at = deque(heads), 0, set()
+    fields: dict[type, list[GetSetDescriptorType]] = {}
     while waiting and nodes < most:
         node = waiting.popleft()
         if node is None or id(node) in seen:
@@ -43,7 +43,9 @@ def walk_graph(
             continue
         nodes += 1
         waiting.extend([edge[0] for edge in node.next_functions])
-        for field in _holding_fields(type(node)):
+        if (kind := type(node)) not in fields:
+            fields[kind] = _holding_fields(kind)
+        for field in fields[kind]:
             with suppress(RuntimeError):  # a custom function's, once backward has freed them
                 _pass_on(field.__get__(node), keep)
     return Walk(nodes, not waiting, stopped_at)
@@ -62,7 +64,6 @@ def _pass_on(held: Any, keep: Callable[[object], None]) -> None:
         keep(held)
 
 
-@cache
 def _holding_fields(kind: type) -> list[GetSetDescriptorType]:
     """Saved variables, the leaf of an AccumulateGrad, and what a custom function put on its context."""
     return [

@@ -1,0 +1,348 @@
+"""One small job for each way of leaking. `# here` marks the lines that may come first in the answer."""
+
+import json
+import re
+import textwrap
+
+import pytest
+
+from jobs import TESTS, needs_cudasim, run, write_script
+
+PRELUDE = """
+import collections, ctypes, functools, gc, itertools, logging, queue, threading, types
+import numpy as np, torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256)).to(DEVICE)
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+def batch(rows=100):
+    return torch.ones(rows, 256, device=DEVICE)  # 100 KiB
+def update(loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+def train_step():
+    update(model(batch()).mean())
+"""
+
+# name: (the holder, words of the cause, KiB a step, the job)
+JOBS = {
+    "kept graph": ("trainer.history", "a list that gains 1 tensor a step, each with its autograd graph", 300, """
+        class Trainer:
+            def __init__(self):
+                self.history = []
+            def step(self):
+                train_step()
+                score = model(batch()).square().mean()
+                self.history.append(score)  # here
+        trainer = Trainer()
+        for _ in range(40):
+            trainer.step()
+    """),
+    "running sum in a function": ("total in train()", "computed from its own previous value", 8, """
+        def train():
+            total, floats = 0, []
+            for _ in range(40):
+                loss = model(batch()).mean()
+                update(loss)
+                floats.append(loss.item())
+                total += loss  # here
+        train()
+    """),
+    "carried state beside an output that reaches it": ("state in serve()", "chains all the steps", 200, """
+        def serve():
+            state = batch()
+            for _ in range(40):
+                state = model(state)  # here
+                answer = state.sum()
+                tick()
+        serve()
+    """),
+    "sums by key": ("sums['loss']", "chains all the steps", 8, """
+        sums = {"loss": 0, "count": 0}
+        for _ in range(40):
+            loss = model(batch()).mean()
+            update(loss)
+            sums["count"] += 1
+            sums["loss"] += loss  # here
+    """),
+    "average kept in place in a buffer": ("model.average", "chains all the steps", 200, """
+        model.register_buffer("average", torch.zeros(256))
+        for _ in range(40):
+            train_step()
+            model.average.lerp_(model(batch()).mean(0), 0.1)  # here
+            shown = model.average.sum()
+    """),
+    "view": ("firsts", "keeps the whole of its base", 100, """
+        firsts = []
+        for _ in range(40):
+            train_step()
+            firsts.append(batch()[0])  # here
+    """),
+    "numpy view": ("rows", "numpy array a step, each a small view", 100, """
+        rows = collections.deque()
+        for _ in range(40):
+            train_step()
+            rows.append(np.ones((100, 128))[0])  # here
+    """),
+    "module hooks": ("model[*]._forward_hooks", "never removed", 100, """
+        def steer(offset):
+            return lambda module, inputs, output: output + offset.mean()
+        model[2].register_forward_hook(lambda *_: None)
+        for _ in range(40):
+            model[0].register_forward_hook(steer(batch()))  # here
+            train_step()
+    """),
+    "tensor hooks": ("_backward_hooks", "never removed", 100, """
+        for _ in range(40):
+            model[0].weight.register_hook(lambda grad, mask=batch(): grad)  # here
+            train_step()
+    """),
+    "global hooks": ("torch.nn.modules.module._global_forward_hooks", "never removed", 100, """
+        for _ in range(40):
+            nn.modules.module.register_module_forward_hook(lambda *_, kept=batch(): None)  # here
+            train_step()
+    """),
+    "cycle": ("Record.features (in a cycle through Record.me)", "reference cycle", 100, """
+        class Record:
+            def __init__(self, features):
+                self.features = features  # here
+                self.me = self
+        gc.disable()
+        for _ in range(40):
+            record = Record(batch())
+            train_step()
+    """),
+    "named cycle iterator": ("batches", "keeps a copy of every item", 100, """
+        batches = itertools.cycle(batch() for _ in range(1000))  # here
+        for _ in range(40):
+            update(model(next(batches)).mean())
+    """),
+    "unnamed cycle iterator": ("cycle", "keeps a copy of every item", 100, """
+        for _, x in zip(range(40), itertools.cycle(batch() for _ in range(1000))):  # here
+            update(model(x).mean())
+    """),
+    "unnamed generator": ("served in stream()", "a list that gains 1 tensor", 100, """
+        def stream():
+            served = []
+            for _ in range(40):
+                served.append(batch())  # here
+                yield served[-1]
+        for x in stream():
+            update(model(x).mean())
+    """),
+    "closure": ("seen in note()", "a list that gains 1 tensor", 100, """
+        def recorder():
+            seen = []
+            def note(module, inputs, output):
+                seen.append(output.detach())  # here
+            return note
+        model[0].register_forward_hook(recorder())
+        for _ in range(40):
+            train_step()
+    """),
+    "default argument": ("kept in log()", "a list that gains", 100, """
+        def log(value, kept=[]):
+            kept.append(value)  # here
+        for _ in range(40):
+            log(batch())
+            train_step()
+    """),
+    "cached method": ("Masks.mask", "cached function", 100, """
+        class Masks:
+            @functools.lru_cache(maxsize=100_000)
+            def mask(self, key):
+                return batch()  # here
+        for step in range(40):
+            Masks().mask(step)
+            train_step()
+    """),
+    "cached function": ("load", "cached function", 100, """
+        @functools.cache
+        def load(key):
+            return batch()  # here
+        for step in range(40):
+            update(model(load(step)).mean())
+    """),
+    "tracebacks": ("errors", "traceback that keeps its frames' local variables", 100, """
+        def check():
+            x = batch()
+            raise ValueError
+        errors = []
+        for _ in range(40):
+            try:
+                check()
+            except ValueError as error:
+                errors.append(error)  # here
+            train_step()
+    """),
+    "concatenation": ("box.everything", "a tensor that keeps getting larger", 100, """
+        box = types.SimpleNamespace(everything=batch())
+        for _ in range(40):
+            box.everything = torch.cat([box.everything, batch()])  # here
+            train_step()
+    """),
+    "plain Python in a class attribute": ("Log.lines", "a list that gains 1 list a step", 100, """
+        class Log:
+            __slots__ = ()
+            lines = []
+            def add(self, values):
+                self.lines.append(values.tolist())  # here
+        for _ in range(40):
+            Log().add(torch.rand(3200))
+            train_step()
+    """),
+    "every layer a little": ("blocks[*].cache", "a list that gains 20 tensors a step", 100, """
+        class Block(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.cache = []
+            def forward(self):
+                self.cache.append(batch(5))  # here
+        class Other:
+            def fill(self):
+                self.cache.append(1)
+        blocks = nn.ModuleList(Block() for _ in range(20))
+        for _ in range(40):
+            for block in blocks:
+                block()
+            train_step()
+    """),
+    "under another name": ("logs['inputs']", "a list that gains", 100, """
+        def remember(where, what):
+            where.append(what)  # here
+        logs = {"inputs": [], "steps": []}
+        for step in range(40):
+            logs["steps"].append(step)
+            remember(logs["inputs"], batch())
+            train_step()
+    """),
+    "inside a library's object": ("outbox.queue", "a deque that gains", 100, """
+        outbox = queue.Queue()
+        for _ in range(40):
+            outbox.put(batch())  # here
+            train_step()
+    """),
+    "a library's global": ("logging", "gains 1 LogRecord object a step", 100, """
+        import logging.handlers
+        logging.getLogger().addHandler(logging.handlers.BufferingHandler(10**9))
+        for _ in range(40):
+            logging.getLogger().warning("input %s", batch())  # here
+            train_step()
+    """),
+    "linked list": ("node", "ever more Node objects", 100, """
+        class Node:
+            def __init__(self, before):
+                self.data = batch()  # here
+                self.before = before  # here
+        node = None
+        for _ in range(60):
+            node = Node(node)  # here
+            train_step()
+    """),
+    "another thread": ("received in listen()", "a list that gains", 100, """
+        def listen(inbox):
+            received = []
+            while True:
+                received.append(inbox.get())  # here
+                inbox.task_done()
+        inbox = queue.Queue()
+        threading.Thread(target=listen, args=[inbox], daemon=True).start()
+        for _ in range(40):
+            inbox.put(batch())
+            inbox.join()
+            train_step()
+    """),
+    "long list under noise and beside a sawtooth": ("kept", "a list that gains 1 tensor a step", 10, """
+        kept, epoch = [batch(10) for _ in range(3000)], []
+        for step in range(100):
+            x = batch(10 + step * 7919 % 3000)
+            kept.append(batch(10))  # here
+            epoch = epoch + [batch(10)] if step % 25 else []
+            train_step()
+    """),
+    "stairs": ("outputs", "a list that gains", 100, """
+        outputs = []
+        for step in range(100):
+            train_step()
+            if step % 45 == 0:
+                outputs += [batch() for _ in range(45)]  # here
+    """),
+    "native handles": ("handles", "native memory", 400, """
+        malloc = ctypes.CDLL(None).malloc
+        malloc.restype = ctypes.c_void_p
+        handles = []
+        for _ in range(60):
+            handles.append(ctypes.c_void_p(malloc(400 << 10)))  # here
+            train_step()
+    """),
+    "native": (None, "no Python holder found", 400, """
+        losses = []
+        malloc = ctypes.CDLL(None).malloc
+        for step in range(60):
+            malloc(400 << 10)
+            losses.append(step / 3)
+            train_step()
+    """),
+    "worker's cache": ("dataset.cache", "a dict that gains 4 numpy arrays a batch", 400, """
+        class Clips(Dataset):
+            cache = None
+            def __len__(self):
+                return 400
+            def __getitem__(self, index):
+                self.cache = self.cache or {}
+                self.cache[index] = np.ones(12_800)  # here
+                return index
+        for _ in DataLoader(Clips(), batch_size=4, num_workers=2):
+            train_step()
+    """),
+    "worker's copy-on-write": ("dataset.rows", "copy-on-write", 200, """
+        class Table(Dataset):
+            def __init__(self):
+                self.rows = [{"text": f"{index:400}"} for index in range(200_000)]
+            def __len__(self):
+                return len(self.rows)
+            def __getitem__(self, index):
+                return len(self.rows[index]["text"])  # here
+        for _ in zip(range(100), DataLoader(Table(), batch_size=32, shuffle=True, num_workers=2)):
+            train_step()
+    """),
+}  # fmt: skip
+ON_DEVICE = ["kept graph", "carried state beside an output that reaches it", "view", "cycle", "concatenation"]
+
+
+def diagnose(folder, names, device, **options):
+    """One process forks for each job, which saves importing torch for each."""
+    jobs = []
+    for index, name in enumerate(names):
+        _, _, kib, body = JOBS[name]
+        script = write_script(folder, PRELUDE.replace("DEVICE", repr(device)) + textwrap.dedent(body), f"job{index}.py")
+        memory = "workers" if name.startswith("worker") else "host" if device == "cpu" else device
+        jobs.append([str(script), memory, kib * 1024])
+    done = run(["python", TESTS / "diagnosis_driver.py", json.dumps(jobs)], **options)
+    assert done.stderr == ""
+    return dict(zip(names, map(json.loads, done.stdout.splitlines()), strict=True))
+
+
+def problems(answers):
+    for name, answer in answers.items():
+        holder, cause, _, _ = JOBS[name]
+        lines = [line["code"] for line in answer["lines"]]
+        is_right = (
+            (answer["holder"] is None and not lines)
+            if holder is None
+            else re.search(rf"(?<!\w){re.escape(holder)}(?!\w)", answer["holder"] or "")
+            and "# here" in "".join(lines[:1])
+        )
+        if not (is_right and cause in answer["cause"] and answer["advice"]):
+            yield name, answer
+
+
+@pytest.mark.parametrize("part", range(2))
+def test_names_the_holder_the_mechanism_and_the_line(tmp_path, part):
+    assert dict(problems(diagnose(tmp_path, list(JOBS)[part::2], "cpu"))) == {}
+
+
+@needs_cudasim
+def test_counts_device_memory_on_a_device(tmp_path):
+    assert dict(problems(diagnose(tmp_path, ON_DEVICE, "cuda:0", sim=[]))) == {}
