@@ -17,6 +17,7 @@ from memwatch.planning.ledger import Ledger
 from memwatch.planning.meta_device import DependsOnData, MetaDevice
 from memwatch.planning.targets import describe_failure, failure_place
 from memwatch.planning.twin import Twin
+from memwatch.torch_private.dispatch import keep_off_the_device
 
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
 # Changes the twin before it runs, and may return a context for the run.
@@ -172,6 +173,7 @@ def _step_optimizer(given: torch.optim.Optimizer | OptimizerFactory, twin: Twin,
         group.update({name: False for name in ("fused", "capturable") if group.get(name)})
     if fused:  # The fused kernels need no temporaries, and do not run on the meta device.
         ledger.phase = "setup"
+    keep_off_the_device(optimizer)
     optimizer.step()
     for parameter, state in optimizer.state.items():
         ledger.label(_outputs(state), "optimizer_state", ledger.block(parameter).layer)

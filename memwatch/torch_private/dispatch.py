@@ -113,6 +113,12 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return inner
 
 
+def keep_off_the_device(optimizer: torch.optim.Optimizer) -> None:
+    """Its step would start CUDA, only to ask whether a graph is being captured."""
+    for check in ("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check"):
+        setattr(optimizer, check, lambda: None)
+
+
 def tensors_in(values: Any) -> list[torch.Tensor]:
     """The tensors among a kernel's arguments or results, which nest only in lists and tuples."""
     found = []
