@@ -266,6 +266,22 @@ def test_layers_are_named_and_gradients_are_identical(studied):
     assert all(row["memory"] == "host" and row["backend"] and row["engine"] is None for row in rows)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_scripted_models_and_tensor_subclasses_are_seen_without_running_their_code(studied):
+    class Logged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, *arguments, **options):
+            calls.append(function)
+            return super().__torch_function__(function, *arguments, **options)
+
+    calls, batch = [], torch.randn(1, 1, 4).as_subclass(Logged)
+    eager, scripted = studied(nn.Conv1d(1, 1, 1)), studied(torch.jit.script(nn.Sequential(nn.Conv1d(1, 1, 1))))
+    eager.step(batch, backward=False)
+    scripted.step(torch.randn(1, 1, 4), backward=False)
+    assert [job.study.convolutions()[0]["module"] for job in (eager, scripted)] == ["Conv1d", "0"]
+    assert calls == [torch.Tensor.shape.__get__, torch.conv1d]  # the first is the harness's
+
+
 def test_nothing_stays_installed_or_alive(studied):
     job = studied(Net())
     job.step(torch.randn(1, 3, 8, 8))

@@ -65,7 +65,10 @@ def unfolding():
 def weight_gradient():
     job = Studied(nn.Conv2d(32, 32, 3))
     job.step(torch.zeros(22, 32, 64, 64))
-    return explain(job, job.step(torch.zeros(23, 32, 64, 64)), 369)
+    for _ in range(3):  # a shape that is looked at often does not become a usual one
+        shapes = job.step(torch.zeros(23, 32, 64, 64))
+        job.study.look_again(shapes)
+    return explain(job, shapes, 369)
 
 def library_model():
     layer = nn.TransformerEncoderLayer(16, 4, 32, batch_first=True)

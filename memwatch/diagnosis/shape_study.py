@@ -17,6 +17,7 @@ from memwatch.diagnosis.spike_wording import blame_convolution, blame_lines, bla
 from memwatch.probes.convolutions import ConvolutionProbe, Observation, remember
 from memwatch.probes.module_names import ModuleNames
 from memwatch.recording.model import Convolution, Finding, Inputs
+from memwatch.torch_private.modules import compiled_frames
 from memwatch.wording import MIB
 
 SAVED_SECONDS = 0.25  # for each of the two budgets, so that a job's first shapes need not wait
@@ -39,11 +40,11 @@ class _Evidence:
 @dataclass(slots=True)
 class _Segment:
     inputs: Inputs
-    budget: Budget
     tracer: PeakTracer | None
     suspect: bool
     graph_in_eval_mode: bool
-    seconds: float
+    compiled_before: int
+    seconds: float = 0.0
 
 
 class ShapeStudy:
@@ -51,7 +52,7 @@ class ShapeStudy:
         self.wanted: set[Inputs] = set()
         self._diagnose = diagnose
         # Apart, so that a stream of new shapes never starves a suspect. The rest covers what cannot be timed.
-        self._routine = Budget(0.6 * share, SAVED_SECONDS)
+        self._routine = Budget(0.5 * share, SAVED_SECONDS)
         self._urgent = Budget(0.2 * share, SAVED_SECONDS)
         self._probe = ConvolutionProbe()
         self._segment: _Segment | None = None
@@ -92,8 +93,7 @@ class ShapeStudy:
         names = ModuleNames(model)
         self._probe.start(names, step, afresh)
         graph_in_eval_mode = torch.is_grad_enabled() and vars(model).get("training") is False
-        budget = self._urgent if urgent else self._routine
-        self._segment = segment = _Segment(inputs, budget, None, suspect, graph_in_eval_mode, 0.0)
+        self._segment = segment = _Segment(inputs, None, suspect, graph_in_eval_mode, compiled_frames())
         if trace and self._diagnose and sys.gettrace() is None:
             segment.tracer = PeakTracer(names, memory)
         segment.seconds = perf_counter() - began
@@ -107,10 +107,15 @@ class ShapeStudy:
         evidence = self._evidence.get(segment.inputs) or _Evidence()
         evidence.tries += segment.suspect
         if segment.tracer:
-            evidence.rises = max(segment.tracer.stop(), evidence.rises, key=_total)
+            rises = segment.tracer.stop()
+            if compiled_frames() == segment.compiled_before:  # or else the compiler's memory is in it
+                evidence.rises = max(rises, evidence.rises, key=_total)
             evidence.needless_graph = segment.graph_in_eval_mode and not segment.tracer.ran_backward
-            segment.seconds += segment.tracer.overhead_seconds
+            self._urgent.spend(segment.tracer.overhead_seconds)
+        shape = hash(segment.inputs)
         for observation in ran:
+            observation.shapes += observation.last_shape != shape
+            observation.last_shape = shape
             self._note_workspace(observation.row)
         dear = [each for each in ran if self._unusual_bytes(each) >= _LEAST_EVIDENCE]
         evidence.workspaces = sorted(dear, key=self._unusual_bytes, reverse=True)[:3] or evidence.workspaces
@@ -118,7 +123,8 @@ class ShapeStudy:
             remember(self._evidence, segment.inputs, evidence, MOST_SHAPES)
         if self._probe.incomplete:
             self._want(self._postponed, segment.inputs, True)
-        segment.budget.spend(segment.seconds + self._probe.overhead_seconds + perf_counter() - began)
+        budget = self._urgent if segment.suspect else self._routine
+        budget.spend(segment.seconds + self._probe.overhead_seconds + perf_counter() - began)
 
     def look_again(self, inputs: Inputs) -> None:
         self._want(self._suspects, inputs, self._suspects.get(inputs, False))
@@ -177,7 +183,7 @@ class ShapeStudy:
     def _unusual_bytes(self, observation: Observation) -> int:
         """How much of its workspace the job's usual step does not pay as well."""
         row = observation.row
-        if observation.segments > max(1, self._probe.segments / 2):
+        if observation.shapes > max(1, self._probe.segments / 2):
             return 0
         least, taken_by = self._least_workspace.get(_layer(row), (0, 0))
         return (row["workspace_bytes"] or 0) - (0 if taken_by == hash(tuple(row["input"])) else least)

@@ -61,12 +61,13 @@ def sweep(
             shapes = [SweptShape(**each, cliff=False, neighbour=None, remedies=[]) for each in measured]
             for index, neighbour in cliffs.items():
                 shapes[index]["cliff"], shapes[index]["neighbour"] = True, shapes[neighbour]["inputs"]
+            last = next(call for call, each in zip(calls[::-1], measured[::-1], strict=True) if not each["error"])
             largest = None
             if largest_batch and place == "cpu":
-                largest = estimate_largest_batch(calls[-1], shapes)
+                largest = estimate_largest_batch(last, shapes)
             elif largest_batch:
                 task = bar.add_task("largest batch", total=None)
-                largest = search_largest_batch(calls[-1], shapes, process.measure)
+                largest = search_largest_batch(last, shapes, process.measure)
                 bar.remove_task(task)
         if remedies and cliffs:
             _try_remedies(setup, calls, shapes, cliffs, bar)

@@ -1,4 +1,4 @@
-"""Finds the largest batch that fits, for the last and largest of a sweep's shapes."""
+"""Finds the largest batch that fits, with the other sizes of one call."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -45,9 +45,10 @@ class DeviceMeter:
         self.interruption: BaseException | None = None
         self.messages = 0
         self._log: CudnnLog | None = None
+        self._listening = False
 
     def begin(self, index: int, cudnn: bool) -> None:
-        self._index, self._listening = index, False
+        self._index = index
         self._marks: list[tuple[Execution | None, int]] = [(None, self._requested()["freed"])]
         if cudnn:
             try:
@@ -60,6 +61,7 @@ class DeviceMeter:
     def end(self, passes: Sequence[str]) -> list[Reading]:
         self.messages = 0
         if self._log and self._listening:
+            self._listening = False
             self.interruption, self.messages = self._log.stop(), self._log.messages
         requested = self._requested()
         counted = requested["allocated"] > 0  # not so with cudaMallocAsync, or with caching off

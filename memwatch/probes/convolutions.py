@@ -22,7 +22,7 @@ Pass = Literal["forward", "backward_data", "backward_weights"]
 Places = tuple[tuple[str, int], ...]
 Key = TypeVar("Key")
 
-MOST_REMEMBERED = 512  # distinct calls; one that was forgotten is only observed again
+MOST_REMEMBERED = 400  # distinct calls; one that was forgotten is only observed again
 # Costs that lie inside the kernel's call, where no clock of ours can part them from the job's own.
 _DISPATCH_SECONDS = 40e-6
 _MESSAGE_SECONDS = 15e-6
@@ -33,7 +33,8 @@ _EXECUTION_SECONDS = 150e-6
 class Observation:
     row: Convolution
     places: Places  # the user's lines that called it, innermost first
-    segments: int = 0  # how many of the watched ones ran it
+    shapes: int = 0  # roughly how many of the model's input shapes lead to it, for the caller to count
+    last_shape: int = 0
 
 
 class _Call(NamedTuple):
@@ -112,8 +113,6 @@ class ConvolutionProbe:
             self._leave_dispatcher()
         ran, self._ran = list(self._ran.values()), {}
         self.segments += 1
-        for observation in ran:
-            observation.segments += 1
         return ran
 
     def table(self) -> list[Convolution]:
@@ -171,7 +170,7 @@ class ConvolutionProbe:
         try:
             return action(*arguments)
         except Exception as error:
-            self._fault = f"observing one failed ({type(error).__name__}: {error})"
+            self._fault = self._fault or f"observing one failed ({type(error).__name__}: {error})"
             return None
 
     def _read_call(self, backward: bool, arguments: Sequence[Any]) -> _Call | None:
@@ -181,9 +180,7 @@ class ConvolutionProbe:
             passes = ("backward_data",) * wanted[0] + ("backward_weights",) * wanted[1]
         else:
             input, weight, _, *geometry = arguments
-        if self._fault or not passes or type(input) not in (torch.Tensor, torch.nn.Parameter):
-            return None
-        if not (input.is_cuda or input.is_cpu) or input.layout != torch.strided or os.getpid() != self._pid:
+        if self._fault or not passes or os.getpid() != self._pid:
             return None
         key = hash((input.shape, input.stride(), weight.shape, input.dtype, input.device, str(geometry)))
         return _Call(input, weight, geometry, passes, key)
@@ -207,10 +204,8 @@ class ConvolutionProbe:
 
     def _end_measuring(self, call: _Call, succeeded: bool) -> None:
         meter = self._device_meter if call.input.is_cuda else self._host_meter
-        if not meter or self._fault:
-            return
-        readings = meter.end(call.passes)
-        if not succeeded:
+        readings = meter.end(call.passes) if meter else []
+        if not succeeded or self._fault:
             return
         module, places = self._site(call)
         for name, reading in zip(call.passes, readings, strict=True):

@@ -88,5 +88,5 @@ def submodules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Modu
 
 
 def own_weight(module: nn.Module) -> torch.Tensor | None:
-    weight: torch.Tensor | None = vars(module).get("_parameters", {}).get("weight")
-    return weight
+    # A scripted module's mapping has `items` but no `get`.
+    return next((value for name, value in vars(module).get("_parameters", {}).items() if name == "weight"), None)
