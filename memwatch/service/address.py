@@ -1,13 +1,12 @@
 """Where the running service can be reached: for people, with the page's token, and for Prometheus's file discovery."""
 
 import json
+import os
 from contextlib import suppress
+from pathlib import Path
 
 from memwatch.recording import layout
 from memwatch.settings import Settings
-
-_ADDRESS_FILE = "service.json"
-_TARGETS_FILE = "targets.json"
 
 
 def format_address(host: str, port: int) -> str:
@@ -16,19 +15,21 @@ def format_address(host: str, port: int) -> str:
 
 def publish(settings: Settings, host: str, port: int, token: str) -> str:
     """Returns the address as seen from this node."""
-    folder, everywhere = layout.node_folder(settings.dir, settings.node), host in ("0.0.0.0", "::")
+    everywhere = host in ("0.0.0.0", "::")
     address = format_address("localhost" if everywhere else host, port)
     target = format_address(settings.node, port) if everywhere else address
     with suppress(OSError):  # a full disk
-        layout.write_json(folder / _ADDRESS_FILE, {"address": address, "token": token})
-        layout.write_json(folder / _TARGETS_FILE, [{"targets": [target]}])
+        layout.make_private_folder(_target_file(settings).parent)
+        layout.write_json(_target_file(settings), [{"targets": [target]}])
+        layout.write_json(_address_file(settings).with_name("targets.json"), [{"targets": [target]}])
+        layout.write_json(_address_file(settings), {"address": address, "token": token, "pid": os.getpid()})
     return address
 
 
 def withdraw(settings: Settings) -> None:
-    for name in (_ADDRESS_FILE, _TARGETS_FILE):
+    for file in (_address_file(settings), _target_file(settings)):
         with suppress(OSError):
-            (layout.node_folder(settings.dir, settings.node) / name).unlink()
+            file.unlink()
 
 
 def service_runs(settings: Settings) -> bool:
@@ -36,8 +37,17 @@ def service_runs(settings: Settings) -> bool:
 
 
 def page_link(settings: Settings) -> str | None:
-    with suppress(OSError, ValueError, KeyError):
+    with suppress(OSError, ValueError, KeyError, TypeError):
         if service_runs(settings):
-            found = json.loads((layout.node_folder(settings.dir, settings.node) / _ADDRESS_FILE).read_bytes())
+            found = json.loads(_address_file(settings).read_bytes())
             return f"http://{found['address']}/?token={found['token']}"
     return None
+
+
+def _address_file(settings: Settings) -> Path:
+    return layout.node_folder(settings.dir, settings.node) / "service.json"
+
+
+def _target_file(settings: Settings) -> Path:
+    """All nodes' lie in one folder, because Prometheus takes a wildcard only in a file's own name."""
+    return settings.dir / "targets" / f"{layout.slug(settings.node)}.json"

@@ -13,6 +13,7 @@ from memwatch.settings import Settings
 PYTHON_VARIABLE = "_MEMWATCH_PYTHON"
 # The first process leaves at once, so that the service is no child of the job, for `wait` or a process tree to find.
 _DETACH = "import os; os.fork() and os._exit(0); from memwatch.service.serve import serve_for_jobs; serve_for_jobs()"
+_LARGEST_LOG = 1 << 20
 
 
 def ensure_service(settings: Settings) -> None:
@@ -25,7 +26,9 @@ def ensure_service(settings: Settings) -> None:
     environment |= {"MEMWATCH_DIR": str(settings.dir), "MEMWATCH_NODE": settings.node, "MEMWATCH_CONFIG": os.devnull}
     if settings.listen:
         environment["MEMWATCH_LISTEN"] = format_address(*settings.listen)
-    with open(os.open(folder / "service.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as log:
+    with open(os.open(folder / "service.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as log:
+        if log.tell() > _LARGEST_LOG:
+            log.truncate(0)
         subprocess.run(
             [os.environ.get(PYTHON_VARIABLE, sys.executable), "-c", _DETACH],
             stdin=subprocess.DEVNULL,

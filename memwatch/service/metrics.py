@@ -7,14 +7,12 @@ from typing import NamedTuple
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from memwatch.recording import reader
 from memwatch.recording.model import SEVERITIES, Alert, Process, is_firing
 from memwatch.service.node import Node
 from memwatch.wording import format_inputs, format_shape
 
-MOST_SHAPE_SERIES = 10
-MOST_CONVOLUTION_SERIES = 10
 LONGEST_LABEL = 200
+_LARGEST_VALUE = 1 << 64  # a foreign file may hold an integer that no float can
 
 Row = tuple[tuple[object, ...], float | None]  # label values beyond run, node and rank, and the value
 
@@ -55,19 +53,17 @@ def _phase_peaks(process: Process) -> Iterable[Row]:
 
 
 def _shapes(key: str) -> Callable[[Process], Iterable[Row]]:
-    return (
-        lambda process: [
-            (
-                (format_inputs(shape["inputs"]), "evaluation" if shape["evaluation"] else "training", shape["memory"]),
-                shape[key],  # type: ignore[literal-required]
-            )
-            for shape in process["shapes"][:MOST_SHAPE_SERIES]
-        ]
-    )
+    return lambda process: [
+        (
+            (format_inputs(shape["inputs"]), "evaluation" if shape["evaluation"] else "training", shape["memory"]),
+            shape[key],  # type: ignore[literal-required]
+        )
+        for shape in process["shapes"]
+    ]
 
 
 def _convolutions(process: Process) -> Iterator[Row]:
-    for row in process["convolutions"][:MOST_CONVOLUTION_SERIES]:
+    for row in process["convolutions"]:
         engine = "unknown" if row["engine"] is None else row["engine"]
         labels = row["module"], row["pass"], format_shape(row["input"]), row["backend"], engine, ",".join(row["notes"])
         yield labels, row["workspace_bytes"]
@@ -102,6 +98,8 @@ FAMILIES = (
     Family(
         "process_status", "1 for the status that the process has.", ("status",), lambda p: [((p["status"],), 1)], True
     ),
+    _own("running", "1 while the process runs, then 0.", lambda p: int(p["status"] == "running"), True),
+    _own("alertmanagers", "Alertmanagers that the run sends to.", lambda p: len(p["delivery"]["urls"]), True),
     _own("steps_total", "Steps completed.", lambda p: p["steps"], True),
     _own("evaluation_steps_total", "Evaluation calls between training steps.", lambda p: p["evaluation_steps"], True),
     _own("step_duration_seconds", "Mean time from one step to the next.", lambda p: p["step_seconds"]),
@@ -152,29 +150,34 @@ class NodeCollector(Collector):
         self._node = node
 
     def collect(self) -> Iterator[Metric]:
-        by_attempt = sorted((watched.process for watched in self._node.refresh()), key=lambda p: p["attempt"])
-        newest = {(p["run"], p["node"], str(p["rank"])): p.copy() for p in by_attempt}
-        for process in newest.values():
-            if process["status"] == "running":
-                reader.add_progress(process, last=1)
+        newest = _newest_attempts([watched.process for watched in self._node.refresh(readings=True)])
         for family in FAMILIES:
             kind = CounterMetricFamily if family.name.endswith("_total") else GaugeMetricFamily
             metric = kind(f"memwatch_{family.name}", family.help, labels=["run", "node", "rank", *family.labels])
             for own_labels, process in newest.items():
                 if family.after_end or process["status"] == "running":
                     for labels, value in _distinct(family.rows(process)).items():
-                        metric.add_metric((*own_labels, *labels), value)
+                        metric.add_metric(own_labels + labels, value)
             yield metric
-        unreadable = len(self._node.unreadable)
         yield GaugeMetricFamily(
-            "memwatch_unreadable_recordings", "Recordings that the service had to skip.", unreadable
+            "memwatch_unreadable_recordings", "Recordings that the service had to skip.", self._node.count_unreadable()
         )
+
+
+def _newest_attempts(processes: list[Process]) -> dict[tuple[str, ...], Process]:
+    """Each inherits the events of the attempts before it, or a quick restart would hide a death from every scrape."""
+    newest: dict[tuple[str, ...], Process] = {}
+    for process in sorted(processes, key=lambda process: process["attempt"]):
+        labels = process["run"], process["node"], str(process["rank"])
+        events = [alert for alert in newest[labels]["alerts"] if alert["expires_at"]] if labels in newest else []
+        newest[labels] = process | {"alerts": events + process["alerts"]}
+    return newest
 
 
 def _distinct(rows: Iterable[Row]) -> dict[tuple[str, ...], float]:
     """Labels that are cut short may collide, and Prometheus refuses a series twice. The first is the worst."""
     values: dict[tuple[str, ...], float] = {}
     for labels, value in rows:
-        if value is not None:
+        if value is not None and abs(value) < _LARGEST_VALUE:
             values.setdefault(tuple(["" if text is None else str(text)[:LONGEST_LABEL] for text in labels]), value)
     return values

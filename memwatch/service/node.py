@@ -8,12 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from memwatch.errors import MemwatchError
 from memwatch.recording import layout, reader
-from memwatch.recording.model import Process
+from memwatch.recording.model import Alert, Process
 
 # `memwatch run` knows its child's exit status, so it gets a moment to say how a vanished process ended.
-_GRACE_SECONDS = 1.5
+GRACE_SECONDS = 1.5
+# Of a process's shapes and of its convolutions, only the dearest are held and exported.
+MOST_ROWS = 10
 
 logger = logging.getLogger("memwatch")
 
@@ -23,59 +27,121 @@ class Watched(NamedTuple):
     process: Process
 
 
-class _Entry(NamedTuple):
-    watched: Watched
-    version: tuple[int, int]
-    snapshot: str
-    lock: Path
+class _News(msgspec.Struct):
+    """The part of a snapshot that cannot wait for the next scrape."""
+
+    id: str
+    status: str
+    updated_at: float
+    alerts: list[Alert]
+
+
+class _Recording:
+    def __init__(self, folder: Path, node: str) -> None:
+        self.folder, self._node = folder, node
+        self.process: Process | None = None  # None if it cannot be read
+        self.unlocked_since: float | None = None
+        self.lock, self._file = folder / layout.ALIVE_LOCK, os.path.join(folder, layout.PROCESS_FILE)
+        self._version: tuple[int, int] | None = None
+        self._has_readings = self._logged = False
+
+    def update(self, readings: bool) -> None:
+        try:
+            self._read(readings)
+            self._notice_kill()
+            if readings and self.process and self.process["status"] == "running":
+                self.process = self.process.copy()
+                reader.add_progress(self.process, last=1)
+        except (MemwatchError, OSError, ValueError) as error:
+            self.process = None
+            if not self._logged and self.folder.exists():
+                self._logged = True
+                logger.warning("skipping a recording: %s", error)
+
+    def _read(self, readings: bool) -> None:
+        stat = os.stat(self._file)
+        version = stat.st_ino, stat.st_mtime_ns
+        if version == self._version and (not readings or (self._has_readings and self.process)):
+            return
+        self._version = version
+        self._has_readings = readings or stat.st_size > reader.LARGEST_FILE or not self._skim()
+        if self._has_readings:
+            self._keep(reader.read_snapshot(self.folder))
+
+    def _skim(self) -> bool:
+        """Takes over the alerts of a process that still runs, at a fraction of the cost of reading it all."""
+        if self.process and self.process["status"] == "running":
+            with suppress(msgspec.DecodeError, RecursionError), open(self._file, "rb", buffering=0) as file:
+                news = msgspec.json.decode(file.read(), type=_News)
+                if news.status == "running" and news.id == self.process["id"]:
+                    self.process = self.process | {"updated_at": news.updated_at, "alerts": news.alerts}
+                    return True
+        return False
+
+    def _notice_kill(self) -> None:
+        if not self.process or self.process["status"] != "running" or layout.is_locked(self.lock):
+            self.unlocked_since = None
+        elif self.unlocked_since is None:
+            self.unlocked_since = time.monotonic()
+        elif time.monotonic() - self.unlocked_since >= GRACE_SECONDS:
+            self._keep(reader.settle(self.folder, self._node))
+            self._has_readings = True
+
+    def _keep(self, process: Process) -> None:
+        del process["shapes"][MOST_ROWS:], process["convolutions"][MOST_ROWS:], process["recent_steps"][:-1]
+        self.process = process
 
 
 class Node:
     def __init__(self, root: Path, name: str) -> None:
-        self.unreadable: set[str] = set()
         self._name = name
         self._links = layout.watched_folder(root, name)
-        self._entries: dict[str, _Entry] = {}
-        self._unlocked_since: dict[str, float] = {}
+        self._recordings: dict[str, _Recording] = {}
         self._lock = threading.Lock()
 
-    def refresh(self) -> list[Watched]:
-        """One bad recording never hides the others."""
+    def refresh(self, readings: bool = False) -> list[Watched]:
+        """Status and alerts are current; the rest only with `readings`. One bad recording never hides the others."""
         with self._lock:
-            names = os.listdir(self._links) if self._links.is_dir() else []
-            entries, unreadable = {}, set()
+            try:
+                names = os.listdir(self._links)
+            except OSError:
+                names = []
+            recordings = {}
             for name in names:
-                try:
-                    entries[name] = self._read(name)
-                except (MemwatchError, OSError) as error:
-                    if not (self._links / name).exists():
-                        self.forget(name)  # pruned or deleted
-                        continue
-                    unreadable.add(name)
-                    if name not in self.unreadable:
-                        logger.warning("%s", error)
-            self._entries, self.unreadable = entries, unreadable
-            return [entry.watched for entry in entries.values()]
+                recording = self._recordings.get(name)
+                if recording:
+                    recording.update(readings)
+                # A process that changes rank, or whose folder was deleted, moves its recording.
+                if not (recording and recording.process and recording.process["id"] == name):
+                    recording = self._follow(name, recording, readings)
+                if recording:
+                    recordings[name] = recording
+            self._recordings = recordings
+            return [Watched(each.folder, each.process) for each in recordings.values() if each.process]
+
+    def count_unreadable(self) -> int:
+        return sum(each.process is None for each in self._recordings.values())
 
     def has_live_strangers(self) -> bool:
         """Whether a running process has a recording that this version cannot read."""
-        return any(layout.is_locked(self._links / name / layout.ALIVE_LOCK) for name in self.unreadable)
+        with suppress(OSError):
+            return any(each.process is None and layout.is_locked(each.lock) for each in self._recordings.values())
+        return False
+
+    def has_unsettled(self) -> bool:
+        """Whether a process has vanished and its grace is not over."""
+        return any(each.unlocked_since for each in self._recordings.values())
 
     def forget(self, process_id: str) -> None:
         with suppress(OSError):
             (self._links / layout.slug(process_id)).unlink()
 
-    def _read(self, name: str) -> _Entry:
-        entry = self._entries.get(name)
-        stat = os.stat(entry.snapshot if entry else self._links / name / layout.PROCESS_FILE)
-        if entry is None or entry.version != (stat.st_ino, stat.st_mtime_ns):
-            folder = entry.watched.folder if entry else (self._links / name).resolve()
-            watched = Watched(folder, reader.read_snapshot(folder))
-            version = stat.st_ino, stat.st_mtime_ns
-            entry = _Entry(watched, version, str(folder / layout.PROCESS_FILE), folder / layout.ALIVE_LOCK)
-        if entry.watched.process["status"] != "running" or layout.is_locked(entry.lock):
-            self._unlocked_since.pop(name, None)
-        elif time.monotonic() - self._unlocked_since.setdefault(name, time.monotonic()) >= _GRACE_SECONDS:
-            folder = entry.watched.folder
-            return entry._replace(watched=Watched(folder, reader.settle(folder, self._name)))
-        return entry
+    def _follow(self, name: str, known: _Recording | None, readings: bool) -> _Recording | None:
+        folder = Path(os.path.realpath(self._links / name))
+        recording = known if known and known.folder == folder else _Recording(folder, self._name)
+        if recording is not known:
+            recording.update(readings)
+        if not os.path.exists(folder) or (recording.process and recording.process["id"] != name):
+            self.forget(name)  # pruned, and perhaps another's by now
+            return None
+        return recording

@@ -2,6 +2,8 @@
 
 import errno
 import socket
+import threading
+import time
 from collections.abc import Iterable
 from socketserver import TCPServer, ThreadingMixIn
 from typing import Any
@@ -27,6 +29,7 @@ class _Handler(WSGIRequestHandler):
 class Server(ThreadingMixIn, WSGIServer):
     daemon_threads = True
     request_queue_size = 64
+    scraped_at: float | None = None  # when the last scrape that Prometheus was sent began, on the monotonic clock
 
     def __init__(self, host: str, port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -46,15 +49,28 @@ def make_server(settings: Settings, node: Node, token: str) -> Server:
     registry = CollectorRegistry()
     registry.register(NodeCollector(node))
     metrics, pages = make_wsgi_app(registry), Pages(settings, token)
+    one_at_a_time = threading.Lock()  # of building an answer, not of sending it
+    server = _listen(settings.listen)
 
     def route(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         if environ["PATH_INFO"] == "/healthz":
             start_response("200 OK", [("Content-Type", "text/plain")])
             return [b"ok\n"]
-        body: Iterable[bytes] = (metrics if environ["PATH_INFO"] == "/metrics" else pages)(environ, start_response)
-        return body
+        if environ["PATH_INFO"] != "/metrics":
+            return pages(environ, start_response)
+        return scrape(environ, start_response)
 
-    server = _listen(settings.listen)
+    def scrape(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+        with one_at_a_time:
+            began = time.monotonic()
+            answer: list[Any] = []
+            body = b"".join(metrics(environ, lambda *head: answer.extend(head)))
+        status, headers = answer
+        start_response(status, [*headers, ("Content-Length", str(len(body)))])
+        yield body
+        if "HTTP_X_PROMETHEUS_SCRAPE_TIMEOUT_SECONDS" in environ:
+            server.scraped_at = began
+
     server.set_app(route)
     return server
 

@@ -1,0 +1,90 @@
+"""What the service does: answer HTTP, notice kills, deliver alerts, and leave nothing untold when it goes."""
+
+import logging
+import secrets
+import threading
+import time
+from pathlib import Path
+
+from memwatch.errors import MemwatchError
+from memwatch.recording.model import EVENT_SECONDS
+from memwatch.service.address import publish
+from memwatch.service.node import GRACE_SECONDS, Node
+from memwatch.service.notifier import Notifier
+from memwatch.service.web import Server, make_server
+from memwatch.settings import Settings
+
+# A service that a job started stays this long after the last job, for Prometheus to see how it ended...
+LINGER_SECONDS = 90
+# ...and up to this long while an Alertmanager is down. The next service takes over what is left.
+LONGEST_LINGER_SECONDS = 3600
+# Above the shipped scrape interval, and within the 30 s that Kubernetes and Slurm allow after SIGTERM.
+_LAST_SCRAPE_SECONDS = 20
+_DYING_SECONDS = 0.5  # the signal that stops the service may be ending its jobs too
+
+logger = logging.getLogger("memwatch")
+
+
+class Duties:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._token = settings, secrets.token_urlsafe(24)
+        self._node, self._notifier = Node(settings.dir, settings.node), Notifier()
+        self._server: Server | None = None
+        self._born = self._last_tick = self._last_busy = self._last_ending = time.monotonic()
+        self._ended: set[Path] = set()
+        self._owes = self._logged = False
+
+    def listen(self) -> str:
+        """Publishes the address and returns it."""
+        if self._server is None:
+            self._server = make_server(self._settings, self._node, self._token)
+            threading.Thread(target=self._server.serve_forever, args=(None,), daemon=True).start()
+        return publish(self._settings, self._server.server_name, self._server.server_port, self._token)
+
+    def try_to_listen(self) -> None:
+        try:
+            if self._server is None:
+                self.listen()
+        except MemwatchError as error:
+            if not self._logged:
+                self._logged = True
+                logger.warning("%s; trying again, and delivering alerts meanwhile", error)
+
+    def tick(self) -> None:
+        everyone, self._last_tick = self._node.refresh(), time.monotonic()
+        self._notifier.send(everyone)
+        ended = [watched for watched in everyone if watched.process["status"] != "running"]
+        self._owes = False
+        for watched in ended:
+            if self._notifier.owes(watched):
+                self._owes = True
+            elif time.time() - watched.process["updated_at"] > EVENT_SECONDS and watched.folder in self._ended:
+                self._node.forget(watched.process["id"])
+        before, self._ended = self._ended, {watched.folder for watched in ended}
+        if self._ended - before:
+            self._last_ending = self._last_tick
+        if len(ended) < len(everyone):
+            self._last_busy = self._last_tick
+
+    def may_leave(self) -> bool:
+        """It also makes way for a job of a newer memwatch, which then starts a service that can read it."""
+        if self._node.has_live_strangers():
+            return self._last_tick - self._born > LINGER_SECONDS
+        idle_seconds = self._last_tick - max(self._last_busy, self._last_ending)
+        return idle_seconds > (LONGEST_LINGER_SECONDS if self._owes else LINGER_SECONDS)
+
+    def hand_over(self) -> None:
+        """A sidecar is stopped the moment that its job dies, so that death must go out now, by both roads."""
+        if any(watched.process["status"] == "running" for watched in self._node.refresh()):
+            time.sleep(_DYING_SECONDS)
+            self._node.refresh()
+        if self._node.has_unsettled():
+            time.sleep(GRACE_SECONDS)
+        self._notifier = Notifier()  # with no back-off
+        self.tick()
+        self._notifier.wait()
+        while self._server and self._server.scraped_at and self._is_scrape_due(self._server.scraped_at):
+            time.sleep(0.1)
+
+    def _is_scrape_due(self, scraped_at: float) -> bool:
+        return scraped_at < self._last_ending and time.monotonic() < scraped_at + _LAST_SCRAPE_SECONDS
