@@ -1,55 +1,78 @@
 """Reads how much host memory this process holds."""
 
 import ctypes
-import mmap
 import os
+import re
+from collections.abc import Callable
+from mmap import PAGESIZE
+
+from memwatch.rules.leak import LEAST_GROWTH, RESIDENT_LEAST_GROWTH
 
 
-class _HeapInfo(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in [
-            "arena",
-            "ordblks",
-            "smblks",
-            "hblks",
-            "hblkhd",
-            "usmblks",
-            "fsmblks",
-            "uordblks",
-            "fordblks",
-            "keepcost",
-        ]
-    ]
+class _Heap(ctypes.Structure):
+    """glibc's struct mallinfo2."""
+
+    _fields_ = (
+        ("arenas", ctypes.c_size_t),
+        ("_counts", ctypes.c_size_t * 3),
+        ("mapped", ctypes.c_size_t),
+        ("_fast_bins", ctypes.c_size_t * 2),
+        ("in_use", ctypes.c_size_t),
+        ("_free", ctypes.c_size_t * 2),
+    )
+
+
+def _heap_reader() -> Callable[[], _Heap] | None:
+    # PyDLL keeps the GIL: giving it up could cost the training thread a whole switch interval.
+    mallinfo2 = getattr(ctypes.PyDLL(None), "mallinfo2", None)
+    if mallinfo2 is None:
+        return None
+    mallinfo2.restype = _Heap
+    # Under a preloaded allocator, glibc's own heap stays empty.
+    return mallinfo2 if mallinfo2().arenas else None
 
 
 class HostProbe:
+    """`least_growth` is the growth of `held` that stands out from its noise."""
+
     def __init__(self, proc: str = "/proc") -> None:
+        self._status_path = f"{proc}/self/status"
+        self._statm: int | None
         try:
-            self._statm: int | None = os.open(f"{proc}/self/statm", os.O_RDONLY)
+            self._statm = os.open(f"{proc}/self/statm", os.O_RDONLY)
         except OSError:
             self._statm = None
-        self._mallinfo = getattr(ctypes.PyDLL(None), "mallinfo2", None)
-        if self._mallinfo:
-            self._mallinfo.restype = _HeapInfo
-        self.least_growth = (16 if self._mallinfo else 256) << 20
+        self._read_heap = None if self._statm is None else _heap_reader()
+        self.least_growth = LEAST_GROWTH if self._read_heap else RESIDENT_LEAST_GROWTH
+        self._other_pages = self._shared_bytes = 0
 
     def rss(self) -> int | None:
         if self._statm is None:
             return None
-        return int(os.pread(self._statm, 128, 0).split()[1]) * mmap.PAGESIZE
+        return int(os.pread(self._statm, 128, 0).split()[1]) * PAGESIZE
 
     def read(self) -> tuple[int, int] | None:
+        """The bytes held, which leave out freed heap, and the anonymous resident bytes, which do not."""
         if self._statm is None:
             return None
-        pages = os.pread(self._statm, 128, 0).split()
-        anonymous = (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE
-        if not self._mallinfo:
-            return anonymous, anonymous
-        heap = self._mallinfo()
-        return heap.uordblks + heap.hblkhd, anonymous
+        total, resident, backed, _, _, private, _ = os.pread(self._statm, 128, 0).split()
+        anonymous = (int(resident) - int(backed)) * PAGESIZE
+        # Batches from DataLoader workers come as new mappings. Paging in a data set in /dev/shm makes none.
+        if (other_pages := int(total) - int(private)) != self._other_pages:
+            self._other_pages, self._shared_bytes = other_pages, self._read_shared()
+        if self._read_heap is None:
+            return anonymous + self._shared_bytes, anonymous
+        heap = self._read_heap()
+        # Python's own arenas, and native code that maps its memory, go around malloc.
+        outside_heap = max(anonymous - heap.arenas, heap.mapped)
+        return heap.in_use + outside_heap + self._shared_bytes, anonymous
 
     def close(self) -> None:
         if self._statm is not None:
             os.close(self._statm)
             self._statm = None
+
+    def _read_shared(self) -> int:
+        with open(self._status_path, "rb", buffering=0) as status:
+            found = re.search(rb"\nRssShmem:\s*(\d+)", status.read())
+        return int(found[1]) * 1024 if found else 0

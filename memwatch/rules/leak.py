@@ -11,6 +11,8 @@ from memwatch.rules.trend import Scale, Trend
 LEAST_GROWTH = 16 << 20
 # Workers are measured in resident pages, which also count copy-on-write and freed heap.
 WORKERS_LEAST_GROWTH = 24 << 20
+# Resident memory counts freed heap, of which a healthy job may gain 100 MiB.
+RESIDENT_LEAST_GROWTH = 256 << 20
 # A shorter rise is warm-up, such as optimizer state made on first use...
 LEAST_STEPS = 96
 # ...unless every step gains, and its steps times its share of the headroom reach this: 30 steps that take a tenth.
@@ -19,6 +21,8 @@ HASTE = 3
 LEAST_WOBBLES = 12
 # The narrowest slice, and the steps between judgements. Each further scale doubles it.
 TICK = 12
+HASTY_TICK = 3
+# The slices that one scale looks back over: enough to overlap with the next scale.
 REACH = 20
 # The forecast of a standing leak is renewed at least this often.
 MOST_QUIET_STEPS = 96
@@ -56,15 +60,16 @@ class LeakRule:
         self._first_step: int | None = None
         self._last_step = self._due = self._renew_at = 0
 
-    def observe(self, step: int, level: int, size: int = 0, blocks: int = 0) -> bool:
+    def observe(self, step: int, level: int, size: int = 0) -> bool:
         """Takes the bytes held after a step whose inputs had `size` elements. True if `leak` was judged anew."""
         held = self._size_effect.discount(step, level, size)
         self._floor.add(step, held)
         gap, self._last_step = step - self._last_step, step
         if step < self._due:
             return False
-        self._due = step - step % TICK + TICK
         self._judge_scales(step, gap)
+        tick = HASTY_TICK if self._every_step.trend else TICK
+        self._due = step - step % tick + tick
         if not self._following and not self.leak:
             return False
         for scale in self._following:
@@ -96,7 +101,7 @@ class LeakRule:
     def _judge(self, scale: Scale, step: int, gap: int) -> None:
         # Trends are followed from half the size that counts, so that a sawtooth near that size is learnt in silence.
         trend = scale.find(self._floor, step, self._least_growth / 2)
-        if trend and trend.grown > self._size_effect.doubt(trend.onset, step):
+        if trend:
             if not scale.trend:
                 self._following.append(scale)
             scale.trend = trend
@@ -105,7 +110,8 @@ class LeakRule:
             scale.drop(scale.trend)
 
     def _is_convincing(self, trend: Trend, scale: Scale, step: int) -> bool:
-        if not trend.proven or trend.grown < max(self._least_growth, LEAST_WOBBLES * scale.wobble):
+        doubt = max(LEAST_WOBBLES * scale.wobble, self._size_effect.doubt(trend.onset, step))
+        if not trend.proven or trend.grown < max(self._least_growth, doubt):
             return False
         steps = step - trend.onset
         if scale is self._every_step and self.headroom is not None:
@@ -116,10 +122,11 @@ class LeakRule:
         trends = [scale.trend for scale in self._following if scale.trend and scale.believed]
         if not trends:
             return None
-        # The longest view measures best, but a faster leak on top of an old one decides the time left.
-        fastest = max(trend.rate for trend in trends)
+        # The longest view measures best, but a sizeable faster leak on top of an old one decides the time left.
+        grown = max(trend.grown for trend in trends)
+        fastest = max(trend.rate for trend in trends if trend.grown >= grown / 4)
         best = max((trend for trend in trends if trend.rate > fastest / 2), key=lambda trend: trend.grown)
-        return Leak(best.onset, max(round(best.rate), 1), round(best.grown))
+        return Leak(best.onset, max(round(best.rate), 1), round(grown))
 
 
 def forecast(

@@ -1,11 +1,11 @@
 """Separates the memory that follows the input's size (the live batch and its outputs) from the rest."""
 
-from math import sqrt
-
 from memwatch.rules.floor import Floor
 
 # The share of the level's changes that size must explain before it is taken out.
 LEAST_FIT = 0.8
+# What the fit misses may grow faster than the size, as attention maps do.
+MARGIN = 3
 
 
 class SizeEffect:
@@ -17,8 +17,8 @@ class SizeEffect:
         self._first_size = self._size = self._level = 0
         self._changes = 0
         self._size_squares = self._level_squares = self._products = 0  # since the last fit
-        self._all_size_squares = 0
-        self._unexplained_squares = 0.0
+        self._size_moves = 0
+        self._unexplained_moves = 0.0
         self._just_changed = False
 
     def discount(self, step: int, level: int, size: int) -> float:
@@ -27,7 +27,7 @@ class SizeEffect:
             self._learn(step, level - self._level, size)
         elif self._just_changed:
             # Outputs often outlive their step, so the level may follow one reading late.
-            self._unexplained_squares += (level - self._level) ** 2
+            self._unexplained_moves += abs(level - self._level)
             self._just_changed = False
         self._level = level
         return level - self._per_element * (self._size - self._first_size)
@@ -39,7 +39,7 @@ class SizeEffect:
         self._sizes.add(now, self._size)
         # The floor of noisy sizes always rises near its end, so the first half stands for the whole.
         rise = 2 * (self._sizes.since((first + now) / 2) - self._sizes.since(first))
-        return rise * (self._per_element / 2 + 2 * sqrt(self._unexplained_squares / self._all_size_squares))
+        return rise * MARGIN * self._unexplained_moves / self._size_moves
 
     def _learn(self, step: int, level_change: int, size: int) -> None:
         before, self._size = self._size, size
@@ -57,6 +57,6 @@ class SizeEffect:
             if self._products**2 >= LEAST_FIT * self._size_squares * self._level_squares:
                 self._per_element = max(self._products / self._size_squares, 0.0)
             self._size_squares = self._level_squares = self._products = 0
-        self._all_size_squares += change * change
-        self._unexplained_squares += (level_change - self._per_element * change) ** 2
+        self._size_moves += abs(change)
+        self._unexplained_moves += abs(level_change - self._per_element * change)
         self._just_changed = True

@@ -1,6 +1,7 @@
 """Finds growth in a floor at one time scale: a steady rise, or equal stairs at equal intervals."""
 
 from collections import deque
+from statistics import median
 from typing import NamedTuple
 
 from memwatch.rules.floor import Floor
@@ -38,18 +39,19 @@ def steady_rise(floor: Floor, end: float, width: int, reach: int) -> Trend | Non
     if len(slices) < SLICES[0]:
         return None
     usual = sorted(slices[: SLICES[0]])[SLICES[0] // 2][0]
-    count = jumps = steps = onset = 0
-    grown = base = 0.0
+    rates: list[float] = []
+    jumps, grown = 0, 0.0
     for gain, length, step, level in slices:
         if gain < LEAST_GAIN * usual or jumps > 2:
             break
         if gain > MOST_GAIN * usual:
             jumps += 1
         else:
-            count, grown, steps, onset, base = count + 1, grown + gain, steps + length, step, level
-    if count < SLICES[0] or not steps:
+            rates.append(gain / max(length, 1))
+            grown, onset, base = grown + gain, step, level
+    if len(rates) < SLICES[0]:
         return None
-    return Trend(onset, grown / steps, grown, base, 2 * width, count >= SLICES[1])
+    return Trend(onset, median(rates), grown, base, 2 * width, len(rates) >= SLICES[1])
 
 
 def stairs(floor: Floor, end: float, width: int) -> Trend | None:
