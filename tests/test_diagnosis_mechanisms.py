@@ -5,7 +5,6 @@ import re
 import textwrap
 
 import pytest
-
 from jobs import TESTS, needs_cudasim, run, write_script
 
 PRELUDE = """

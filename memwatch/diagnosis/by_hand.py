@@ -5,7 +5,7 @@ from typing import Any
 from memwatch.diagnosis.census import Census, Request, take_census, undisturbed
 from memwatch.diagnosis.findings import finding_for, lines_for
 from memwatch.diagnosis.growth import Growth
-from memwatch.diagnosis.holders import WHOLE_GRAPHS, holders_in
+from memwatch.diagnosis.holders import holders_in
 
 _MOST = 5
 _LEAST_GROWTH = 64 << 10
@@ -31,9 +31,7 @@ def _examine(memory: str, is_first: bool) -> dict[str, Any]:
     before = _previous.get(memory, Census({}, [], set(), complete=True))
     growth = Growth()
     growth.add(before, 0, wide=True)
-    census = _previous[memory] = take_census(
-        Request(memory, True, {}, growth.heads, before.anchor, graph_nodes=WHOLE_GRAPHS)
-    )
+    census = _previous[memory] = take_census(Request(memory, True, {}, growth.heads, before.anchor, every_graph=True))
     answer = {"holders": holders_in(census, _MOST), "grown": None, "complete": census.complete}
     if is_first:
         return answer

@@ -2,7 +2,7 @@
 
 The items of a container share one path, `history[*]`, and a long container is sampled. So a census costs as much as
 the program has different paths, however many objects lie on them. Each object and each storage counts once, on the
-shortest path to it. What comes back is names and numbers, with no reference to anything that was counted.
+shortest path to it. What comes back is names and numbers, and refers to nothing unless that was asked for.
 """
 
 import gc
@@ -30,10 +30,10 @@ from memwatch.diagnosis.objects import (
     name_of,
     namespace_of,
 )
-from memwatch.diagnosis.places import Chain, Path, Place
+from memwatch.diagnosis.places import Path, Place
+from memwatch.diagnosis.tensor_memory import Graphs, StorageLedger
 from memwatch.diagnosis.user_code import is_user_file
-from memwatch.torch_private.autograd import NODE_BYTES, Node, Walk, node_number, walk_graph
-from memwatch.torch_private.tensors import TENSOR_BYTES, TensorBase, attachments_of, graph_of, storage_of, unobserved
+from memwatch.torch_private.tensors import attachments_of, has_graph, unobserved
 
 Result = TypeVar("Result")
 
@@ -42,8 +42,6 @@ _GLANCE = 3
 # The CPU seconds after which each stage gives up, and the census as a whole.
 _VARIABLES_SECONDS, _HEAP_SECONDS, _LIBRARIES_SECONDS, _GRAPHS_SECONDS, _MOST_SECONDS = 0.3, 0.08, 0.15, 0.25, 0.6
 _MOST_KEYS = 64
-_CHAIN_NODES = 20_000
-_CUDA_BLOCK = 512
 _TRIFLE_BYTES = 32
 _NUMBERS = frozenset(map(id, (int, float, bool, type(None))))
 _SIZED = frozenset(map(id, (str, list, dict, tuple, set, OrderedDict)))
@@ -57,6 +55,7 @@ class Census:
     files: list[str]  # of the user's code
     memories: set[str]  # wherever a tensor was found
     complete: bool
+    wanted: tuple[Any, Callable[[Any], int]] | None = None  # with its class's own `__len__`
     anchor: int | None = None
 
 
@@ -68,7 +67,9 @@ class Request:
     earlier_heads: Mapping[Path, frozenset[int]] = field(default_factory=dict)
     anchor: int | None = None
     library_roots: frozenset[Edge] = frozenset()
-    graph_nodes: int = 5_000  # to walk for one place, before the rest is estimated
+    wanted: Path | None = None  # a container to hand back
+    is_thrifty: bool = False  # with graph nodes, so that a later inquiry has some left
+    every_graph: bool = False  # else only those in containers, since a single one grows only as a chain
 
 
 def undisturbed(work: Callable[[], Result]) -> Result:
@@ -92,14 +93,14 @@ class _Walk:
         self._on_host = request.memory == "host"
         self._sample = SAMPLE
         self._began = self._deadline = thread_time()
-        self._census = Census({}, [], {"host"}, complete=True)
+        self._ledger = StorageLedger(request.memory)
+        self._census = Census({}, [], self._ledger.memories, complete=True)
         self._waiting: deque[tuple[Place | None, Edge, list[Any], float]] = deque()
         self._places: dict[tuple[Place | None, Edge], Place] = {}
         self._seen: dict[int, Place | None] = {}
         self._pinned: list[list[Any]] = []  # so that no id in `_seen` is used twice
-        self._storages: set[int] = set()
         self._layouts: dict[int, Layout] = {}
-        self._graphs: dict[Place, tuple[list[Node], float]] = {}
+        self._computed: dict[Place, tuple[list[Any], float]] = {}  # tensors with a graph, and their weight
 
     def run(self) -> Census:
         garbage: list[Any] = []
@@ -119,8 +120,9 @@ class _Walk:
         for place in itertools.islice(self._places.values(), near, None):
             place.is_remote = place.estimated = True
         self._allow(_GRAPHS_SECONDS)
-        self._measure_chains()
-        self._measure_graphs()
+        graphs = Graphs(self._computed, self._ledger, self._is_late)
+        graphs.measure_chains(self._request.earlier_heads, self._request.is_thrifty)
+        graphs.measure_sizes(self._request.every_graph)
         for place in reversed(self._places.values()):
             place.add_to_parent()
         self._census.places = {place.path: place for place in self._places.values() if place.matters}
@@ -252,12 +254,12 @@ class _Walk:
             references = layout.references(value)
             if layout.is_tensor:
                 tensors.append(value)
-                attached = attachments_of(value, is_leaf=not self._note_graph(place, value, weight))
-                references += [(("attribute", name, layout.scope, ""), part) for name, part in attached]
+                references += self._visit_tensor(place, value, weight, layout.scope)
             elif layout.container:
                 containers.append((layout, value))
             elif kind is types.FunctionType and is_user_file(value.__code__.co_filename):
                 place.function = (value.__code__.co_name, value.__code__.co_filename, value.__code__.co_firstlineno)
+                self._census.files.append(value.__code__.co_filename)  # a notebook's cells are found only so
             elif layout.array:
                 place.spare += weight * layout.bytes_pinned_by(value)
             for next_edge, part in references:
@@ -270,7 +272,7 @@ class _Walk:
         if place is None:
             return
         place.estimated |= weight > 1
-        self._count_storages(place, tensors, weight)
+        self._ledger.count_held(place, tensors, weight)
         self._open_containers(place, containers, weight, onward)
         self._waiting.extend((place, next_edge, parts, weight) for next_edge, parts in onward.items())
 
@@ -284,6 +286,9 @@ class _Walk:
     def _open_containers(
         self, place: Place, containers: list[tuple[Layout, Any]], weight: float, onward: dict[Edge, list[Any]]
     ) -> None:
+        if containers and (wanted := self._request.wanted) and place.edge == wanted[-1] and place.path == wanted:
+            layout, value = max(containers, key=lambda pair: pair[0].container.__len__(pair[1]))
+            self._census.wanted = value, layout.container.__len__
         unnamed = []
         for layout, value in containers:
             length = layout.container.__len__(value)
@@ -309,72 +314,10 @@ class _Walk:
         for edge, items in samples.items():
             self._waiting.append((place, edge, items, weight * stride))
 
-    def _count_storages(self, place: Place, tensors: list[Any], weight: float) -> None:
-        storages = [storage for storage in map(storage_of, tensors) if storage is not None]
-        meetings = Counter(storage.id for storage in storages) if len(storages) > 1 else {}
-        for storage in storages:
-            self._census.memories.add(storage.memory)
-            if storage.id not in self._storages and storage.memory == self._request.memory:
-                self._storages.add(storage.id)
-                views = meetings.get(storage.id, 1)
-                stands_for = weight if views == 1 else 1
-                place.own += self._taken(storage.bytes) * stands_for
-                place.spare += max(0, storage.bytes - views * storage.used_bytes) * stands_for
-
-    def _taken(self, size: int) -> int:
-        return size if self._on_host else -(-size // _CUDA_BLOCK) * _CUDA_BLOCK
-
-    def _note_graph(self, place: Place, tensor: Any, weight: float) -> bool:
-        node = graph_of(tensor)
-        if node is not None:
-            self._graphs.setdefault(place, ([], weight))[0].append(node)
-        return node is not None
-
-    def _walk_graph(
-        self, heads: list[Node], seen: dict[int, Node], storages: set[int], most: int, stop: set[int] | None = None
-    ) -> tuple[Walk, int]:
-        """Also returns the bytes of its nodes, and of those storages that no variable or earlier walk has."""
-        kept: list[Any] = []
-        walk = walk_graph(heads, seen, kept.append, most, stop or ())
-        size = walk.nodes * NODE_BYTES * self._on_host
-        for storage in map(storage_of, (value for value in kept if issubclass(type(value), TensorBase))):
-            if storage is None or storage.id in self._storages or storage.id in storages:
-                continue
-            self._census.memories.add(storage.memory)
-            storages.add(storage.id)
-            size += TENSOR_BYTES * self._on_host + self._taken(storage.bytes) * (storage.memory == self._request.memory)
-        return walk, size
-
-    def _measure_chains(self) -> None:
-        """A graph is chained through a place if what is there now was computed from what was there before."""
-        earlier = self._request.earlier_heads
-        every_earlier = set().union(*earlier.values())
-        for place, (heads, weight) in self._graphs.items():
-            numbers = list(map(node_number, heads))
-            place.heads = frozenset(numbers)
-            before = earlier.get(place.path)
-            if not before or self._is_late():
-                continue
-            fresh = [head for head, number in zip(heads, numbers, strict=True) if number not in before]
-            walk, size = self._walk_graph(fresh, {}, set(), _CHAIN_NODES, every_earlier)
-            place.chain = Chain(
-                not fresh or not before.isdisjoint(walk.stopped_at), walk.complete, walk.nodes * weight, size * weight
-            )
-
-    def _measure_graphs(self) -> None:
-        seen: dict[int, Node] = {}
-        storages: set[int] = set()
-        for place, (heads, weight) in self._graphs.items():
-            nodes = size = walked = 0
-            for head in reversed(heads):
-                if nodes >= self._request.graph_nodes or self._is_late():
-                    break
-                walk, found = self._walk_graph([head], seen, storages, self._request.graph_nodes)
-                nodes, size, walked = nodes + walk.nodes, size + found, walked + 1
-            # One head that used up the allowance may be a chain that includes the others.
-            scale = weight * len(heads) / walked if walked > 1 else 1
-            place.estimated |= walked < len(heads)
-            place.nodes, place.graph = nodes * scale, size * scale
+    def _visit_tensor(self, place: Place, tensor: Any, weight: float, scope: str) -> list[tuple[Edge, object]]:
+        if is_computed := has_graph(tensor):
+            self._computed.setdefault(place, ([], weight))[0].append(tensor)
+        return [(("attribute", name, scope, ""), part) for name, part in attachments_of(tensor, is_computed is False)]
 
 
 def _stride(length: int, sample: int) -> int:

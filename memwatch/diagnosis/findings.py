@@ -16,11 +16,20 @@ def finding_for(suspect: Suspect, lines: list[Line], unit: str | None) -> Findin
     return Finding(holder=holder_of(suspect), cause=cause, advice=advice, lines=lines)
 
 
+def is_stored_by_a_library(suspect: Suspect, files: Iterable[str]) -> bool:
+    """Then the source shows at best who uses the library's object."""
+    is_plain = mechanism_of(suspect) in ("container", "graph", "view", "traceback") and suspect.place.length > 0
+    return is_plain and not _source_for(suspect, files).adds_to((last_name(suspect.place.path),))
+
+
 def lines_for(suspect: Suspect, files: Iterable[str]) -> list[Line]:
+    return user_lines(_spots(suspect, _source_for(suspect, files)))
+
+
+def _source_for(suspect: Suspect, files: Iterable[str]) -> Source:
     # The files of the path's own variables and functions are read first, in case time runs out.
     near = [edge[3] for edge in suspect.place.path] + [part.function[1] for part in suspect.contents if part.function]
-    source = Source(file for file in dict.fromkeys([*near, *files]) if file and is_user_file(file))
-    return user_lines(_spots(suspect, source))
+    return Source(file for file in dict.fromkeys([*near, *files]) if file and is_user_file(file))
 
 
 def _spots(suspect: Suspect, source: Source) -> list[Spot]:

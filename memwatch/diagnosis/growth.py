@@ -76,6 +76,7 @@ class _Track:
         else:  # too long to walk: it goes on at the rate that was measured
             longer = (step - self.first_step) / max(1, self.last_step - self.first_step)
             self.chain_bytes, self.chain_nodes = self.chain_bytes * longer, self.chain_nodes * longer
+            self.links += bool(chain and chain.linked)
         self.items.add(place.length or place.count)
         self.own.add(place.own)
         self.place, self.last_step, self.looks = place, step, self.looks + 1

@@ -6,14 +6,11 @@ from memwatch.diagnosis.census import Census, Request, take_census
 from memwatch.diagnosis.places import Place, format_path
 from memwatch.recording.model import Holding
 
-# All the nodes that the census has time for: one long graph may be the whole answer.
-WHOLE_GRAPHS = 200_000
-
 
 def largest_holders(memory: str, most: int = 5) -> list[Holding]:
     if memory == "workers":
         return []
-    return holders_in(take_census(Request(memory, graph_nodes=WHOLE_GRAPHS)), most)
+    return holders_in(take_census(Request(memory, every_graph=True)), most)
 
 
 def holders_in(census: Census, most: int) -> list[Holding]:
@@ -26,7 +23,7 @@ def holders_in(census: Census, most: int) -> list[Holding]:
     waiting = list(children[None])
     while waiting:
         place = waiting.pop()
-        parts = [part for part in children[place] if part.total >= max(place.total / 5, everything / 20)]
+        parts = [part for part in children[place] if part.total >= everything / 20]
         if place.length and all(part.edge[0] == "item" for part in parts) and place.length > 16:
             parts = []
         waiting += parts

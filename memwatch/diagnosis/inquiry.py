@@ -1,13 +1,17 @@
 """Follows one memory of this process through censuses, ever further apart, until the leak has an answer."""
 
+import sys
 from time import perf_counter
 
 from memwatch.budget import Budget
 from memwatch.diagnosis.census import Census, Request, take_census, undisturbed
-from memwatch.diagnosis.findings import finding_for, lines_for
+from memwatch.diagnosis.findings import finding_for, is_stored_by_a_library, lines_for
+from memwatch.diagnosis.frames import running_frames
 from memwatch.diagnosis.growth import LEAST_SHARE, Growth, Suspect, likeliest
 from memwatch.diagnosis.mechanisms import holder_of, without_holder
 from memwatch.diagnosis.objects import Edge
+from memwatch.diagnosis.places import Path
+from memwatch.diagnosis.store_watch import StoreWatch
 from memwatch.probes.host import HostProbe
 from memwatch.recording.model import Finding, Line
 from memwatch.torch_private import allocator
@@ -17,6 +21,7 @@ SETTLED_STEPS = 500
 # A leak that comes in stairs may stand still for long, though hardly for longer than it took to be noticed.
 LEAST_PATIENCE = 2_000
 _SHORTEST_GAP = 2
+_WATCH_STEPS = 50
 _LEAST_LOOKS = 3
 _LEAST_TRUST = 0.35
 
@@ -35,18 +40,24 @@ class Inquiry:
         self._library_roots: frozenset[Edge] = frozenset()
         self._suspect: Suspect | None = None
         self._lines: dict[str, list[Line]] = {}
+        self._to_watch: tuple[str, Path] | None = None
+        self._watch: StoreWatch | None = None
         self._told: Finding | None = None
 
     def is_due(self, step: int) -> bool:
-        return step >= self._due and not self.done and self._budget.allows()
+        return self._watch is not None or (step >= self._due and not self.done and self._budget.allows())
 
     def advance(self, step: int) -> Finding | None:
+        if self._watch:
+            return self._end_watch() if self._watch.is_over or step >= self._due else None
         if not self.is_due(step):
             return None
         began = perf_counter()
         finding = undisturbed(lambda: self._look(step, final=False)) if self._is_worth_a_look(step) else None
         elapsed = step - self._first[0]
-        self._due = step + max(_SHORTEST_GAP, elapsed if self._suspect and self._told else elapsed // 8)
+        is_answered = self._suspect and self._told and not self._to_watch
+        gap = _WATCH_STEPS if self._watch else elapsed if is_answered else elapsed // 8
+        self._due = step + max(_SHORTEST_GAP, gap)
         self._budget.spend(perf_counter() - began)
         return finding
 
@@ -59,6 +70,8 @@ class Inquiry:
 
     def close(self) -> None:
         self.done = True
+        if self._watch:
+            self._end_watch()
         self._growth, self._suspect = Growth(), None
         if self._host:
             self._host.close()
@@ -80,7 +93,7 @@ class Inquiry:
     def _is_worth_a_look(self, step: int) -> bool:
         """While memory stands still between two stairs, only each time that the wait has doubled."""
         waited, elapsed = step - self._last[0], step - self._first[0]
-        if self._looks < _LEAST_LOOKS or 2 * waited >= elapsed:
+        if self._looks < _LEAST_LOOKS or self._to_watch or 2 * waited >= elapsed:
             return True
         gain = self._level() - self._last[1]
         return self._is_material(gain, waited * 10) or (4 * waited >= elapsed and self._is_material(gain, waited))
@@ -97,6 +110,8 @@ class Inquiry:
     def _look(self, step: int, final: bool) -> Finding | None:
         wide = not final and self._needs_wide_census(step)
         request = Request(self._memory, wide, self._roots(), self._growth.heads, self._anchor, self._library_roots)
+        request.wanted = self._to_watch[1] if self._to_watch else None
+        request.is_thrifty = self._suspect is not None and self._looks >= _LEAST_LOOKS
         census = take_census(request)
         self._growth.add(census, step, wide)
         self._last = step, self._level()  # after the census, whose own memory is no growth of the job's
@@ -107,6 +122,10 @@ class Inquiry:
         self._looks += 1
         self.done = final or step - self._first[0] >= max(LEAST_PATIENCE, self._first[0])
         finding = self._judge(census, step)
+        if census.wanted and not self.done and sys.getprofile() is None:
+            self._watch = StoreWatch(*census.wanted)
+        elif request.wanted and self._to_watch and request.wanted == self._to_watch[1]:
+            self._to_watch = None
         if finding is None:
             return None
         told, self._told = self._told, finding
@@ -130,7 +149,22 @@ class Inquiry:
     def _lines_for(self, suspect: Suspect, census: Census) -> list[Line]:
         if (holder := holder_of(suspect)) not in self._lines:
             self._lines[holder] = lines_for(suspect, census.files)
+            if suspect.items * _WATCH_STEPS >= 1 and is_stored_by_a_library(suspect, census.files):
+                self._to_watch = holder, suspect.place.path
         return self._lines[holder]
+
+    def _end_watch(self) -> Finding | None:
+        assert self._watch and self._to_watch
+        watch, (holder, _) = self._watch, self._to_watch
+        self._watch = self._to_watch = None
+        watch.stop()
+        self._budget.spend(watch.seconds)
+        list(running_frames())  # drops the snapshots of their variables that profiling has left on them
+        if not (watch.lines and self._told and self._told["holder"] == holder):
+            return None
+        self._lines[holder] = watch.lines
+        self._told = self._told | {"lines": watch.lines}
+        return self._told
 
     def _unexplained(self, census: Census, suspects: list[Suspect], step: int) -> Finding | None:
         has_grown = self._is_material(self._last[1] - self._first[1], step - self._first[0])
@@ -142,7 +176,8 @@ class Inquiry:
         handles = (each for each in suspects if each.way == "items" and each.trust == 1 and each.is_opaque)
         lead = next(handles, None) if self._memory == "host" and has_grown else None
         lines = self._lines_for(lead, census) if lead else []
-        return without_holder(self._memory, has_grown, lead, lines, self.unit)
+        is_whole = census.complete and all(place.chain.complete for place in census.places.values() if place.chain)
+        return without_holder(self._memory, has_grown, is_whole, lead, lines, self.unit)
 
 
 def _gist(finding: Finding) -> object:

@@ -110,7 +110,9 @@ def explain(suspect: Suspect, unit: str | None) -> tuple[str, str]:
     return cause, _CACHE_ADVICE if is_cache else _ADVICE[mechanism]
 
 
-def without_holder(memory: str, has_grown: bool, handles: Suspect | None, lines: list[Line], unit: str) -> Finding:
+def without_holder(
+    memory: str, has_grown: bool, is_whole: bool, handles: Suspect | None, lines: list[Line], unit: str
+) -> Finding:
     """When nothing that Python can measure accounts for the growth."""
     if handles:
         cause = (
@@ -122,6 +124,11 @@ def without_holder(memory: str, has_grown: bool, handles: Suspect | None, lines:
     if not has_grown:
         cause = "no Python holder found: memory hardly grew while it was examined"
         return Finding(holder=None, cause=cause, advice="call memwatch.diagnose() before and after it grows", lines=[])
+    if not is_whole:
+        cause = "no Python holder found, but there were too many variables or graph nodes to look at them all"
+        return Finding(
+            holder=None, cause=cause, advice="look for running sums and states that keep their graph", lines=[]
+        )
     if memory == "host":
         culprit = "native memory of an extension or of a cache inside torch, or a fragmented heap"
         advice = "find the call with `memray run --native`; against fragmentation, try MALLOC_MMAP_THRESHOLD_=65536"

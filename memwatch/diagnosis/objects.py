@@ -130,7 +130,7 @@ class Layout:
         length = base.__len__(value)
         is_long = length > _LONGEST_SCAN
         if is_long:  # as many items, from the newest part alone
-            start, stride = 0, max(1, stride * _LONGEST_SCAN // length)
+            start, stride = 0, stride * _LONGEST_SCAN // length | 1
         views = ((ITEM, dict.values(value)), (KEYS, dict.keys(value))) if base is dict else ((ITEM, None),)
         for edge, view in views:
             with suppress(RuntimeError):  # another thread changed it just now

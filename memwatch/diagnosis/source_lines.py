@@ -95,6 +95,9 @@ class Source:
                 return found
         return []
 
+    def adds_to(self, path: Path) -> bool:
+        return any(score > _STORES_BY_ALIAS for score, _ in self.changes_to(path))
+
     def _changes(self, edge: Edge, keys: list[str]) -> Scored:
         kind, name, scope, file = edge
         found = []

@@ -46,10 +46,11 @@ def storage_of(tensor: Any) -> Storage | None:
     return Storage(storage._cdata, "host" if device.type == "cpu" else str(device), storage.nbytes(), used)
 
 
-def graph_of(tensor: Any) -> Any:
+def has_graph(tensor: Any) -> bool | None:
+    """None for a view made under no_grad whose base has changed since: torch refuses to say."""
     try:
-        return TensorBase.grad_fn.__get__(tensor)
-    except RuntimeError:  # a view made under no_grad whose base has changed since
+        return not TensorBase.is_leaf.__get__(tensor)
+    except RuntimeError:
         return None
 
 

@@ -1,0 +1,58 @@
+import json
+
+from jobs import run, write_script
+
+from memwatch.budget import Budget
+from memwatch.diagnosis.leak import LeakDiagnosis
+
+JOB = """
+    import json, os, torch
+    from torch.utils.data import DataLoader
+    from memwatch.budget import Budget
+    from memwatch.diagnosis import workers
+    from memwatch.diagnosis.leak import LeakDiagnosis
+
+    class Noise:
+        def __init__(self):
+            self.seen = []
+        def __len__(self):
+            return 40
+        def __getitem__(self, index):
+            self.seen.append(bytes(100_000))
+            return torch.rand(1).item()
+
+    def epoch(method, diagnosis=None, first=0):
+        torch.manual_seed(0)
+        values = []
+        for step, value in enumerate(DataLoader(Noise(), num_workers=1, multiprocessing_context=method), first):
+            values.append(value.item())
+            if diagnosis and step >= 5:
+                diagnosis.advance(step)
+        return values
+
+    if __name__ == "__main__":
+        plain, loop = epoch("fork"), torch.utils.data._utils.worker._worker_loop
+        undo = workers.install()
+        assert epoch("fork") == plain
+        for method in ("fork", "spawn"):
+            diagnosis = LeakDiagnosis("workers", 100_000, Budget(1, 1000))
+            assert epoch(method, diagnosis) == plain
+            print(json.dumps(diagnosis.conclude(40)))
+        undo()
+        undo()
+        assert torch.utils.data._utils.worker._worker_loop is loop
+"""
+
+
+def test_forked_and_spawned_workers_answer_and_yield_the_same_data(tmp_path):
+    done = run(["python", write_script(tmp_path, JOB)])
+    findings = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [(each["holder"], each["lines"][0]["line"]) for each in findings] == [("dataset.seen", 13)] * 2
+
+
+def test_says_so_when_no_worker_can_be_asked():
+    diagnosis = LeakDiagnosis("workers", 100_000, Budget(1, 1000))
+    finding = diagnosis.advance(1)
+    assert diagnosis.done and finding["holder"] is None and "no worker could be asked" in finding["cause"]
+    diagnosis.close()
+    diagnosis.close()
