@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from memwatch.planning.explain import explain, explain_target
 from memwatch.planning.targets import make_arguments, parse_inputs
 
 
@@ -85,6 +86,7 @@ class Case(NamedTuple):
 
 IMAGES = "32x3x224x224"
 TEXT = "input_ids=8x512:int64"
+MASK = "attention_mask=8x512:int64"
 LABELLED = f"{TEXT} labels=8x512:int64"
 CASES = {
     "ResNet-50": Case(vision("resnet50"), "96x3x256x256"),
@@ -95,7 +97,8 @@ CASES = {
     "Swin-T": Case(vision("swin_t"), IMAGES),
     "GPT-2": Case(hugging_face("GPT2LMHeadModel"), LABELLED),
     "BERT": Case(hugging_face("BertForMaskedLM"), TEXT),
-    "T5": Case(hugging_face("T5ForConditionalGeneration", decoder_start_token_id=0), LABELLED),
+    "BERT, padded": Case(hugging_face("BertForMaskedLM"), f"{TEXT} {MASK}"),
+    "T5, padded": Case(hugging_face("T5ForConditionalGeneration", decoder_start_token_id=0), f"{LABELLED} {MASK}"),
     "3-D conv net": Case(volume_net, "8x1x120x256x256"),
     "U-Net": Case(UNet, "16x3x256x256"),
     "nn.TransformerEncoder": Case(encoder, "32x500x512"),
@@ -128,17 +131,20 @@ def measure(model, args, kwargs, autocast=None, optimizer=None, no_grad=False):
 
 
 def compare(name):
-    from memwatch.planning.explain import explain_target
-
     case = CASES[name]
     calls = parse_inputs(case.inputs.split())
-    explained = explain_target(case.build, calls, advice=False, **case.options)
     gc.collect()
     torch.cuda.empty_cache()
     workspaces = torch.cuda.memory_allocated()
     with torch.device("cuda"):
         model = case.build()
     args, kwargs = make_arguments(calls[0], "cuda")
+    if "attention_mask" in kwargs:
+        # Every test of a value reads false on cudasim, so a model there takes any batch for a padded one.
+        padded = torch.ones(kwargs["attention_mask"].shape, dtype=torch.int64).tril(100)
+        explained = explain(model, **kwargs | {"attention_mask": padded}, advice=False)
+    else:
+        explained = explain_target(case.build, calls, advice=False, **case.options)
     after_forward, peak = measure(model, args, kwargs, **case.options)
     return {
         "after_forward": [explained["after_forward_bytes"], after_forward - workspaces],

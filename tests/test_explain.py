@@ -11,6 +11,7 @@ from explain_models import hugging_face, llama_7b, vision, volume_net
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 from memwatch.errors import MemwatchError
@@ -205,7 +206,8 @@ def test_the_model_its_optimizer_and_the_random_state_are_left_alone():
         return [each.tolist() for each in tensors], hooks, settings, len(model.seen), random.getstate()
 
     before = state()
-    explained = explain(model, x, optimizer=optimizer, capacity=MIB)
+    with register_optimizer_step_post_hook(lambda *step: model.seen.append(step)):
+        explained = explain(model, x, optimizer=optimizer, capacity=MIB)
     assert state() == before
     assert explained["categories"]["optimizer_state"]["after_forward_bytes"] >= 4 * KIB
 
@@ -309,6 +311,7 @@ def test_a_factory_may_use_old_constructors_cuda_and_its_own_constants():
     [
         (len, {}, "needs a torch.nn.Module"),
         (nn.Linear(3, 3), {}, "the model failed on these inputs"),
+        (nn.Embedding(3, 3), {}, "written like 8x512:int64"),
         (nn.Identity(), {"optimizer": "adan"}, "unknown optimizer 'adan'; choose from"),
         (nn.Identity(), {"autocast": torch.int8}, "unknown autocast 'int8'"),
         (nn.Identity(), {"capacity": "lots"}, "not a size"),

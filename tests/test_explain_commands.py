@@ -2,7 +2,7 @@ import json
 
 import pytest
 from explain_models import CASES
-from jobs import TESTS, needs_cudasim, run, write_script
+from jobs import TESTS, needs_cudasim, run, watch, write_script
 
 NET = """
     from torch import nn
@@ -61,3 +61,19 @@ def test_a_gpu_that_is_there_is_not_used(tmp_path):
         print(torch.cuda.memory_stats() == before)
     """
     assert run(["python", write_script(tmp_path, source)], sim=[]).stdout == "True\n"
+
+
+def test_a_watched_job_does_not_count_the_accounting_as_steps(tmp_path):
+    source = """
+        import torch, memwatch
+
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU())
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            model(torch.ones(2, 8)).sum().backward()
+            memwatch.explain(model, torch.ones(64, 8), optimizer=optimizer)
+            optimizer.step()
+    """
+    (process,), _ = watch(tmp_path, source)
+    assert process["steps"] == 3
+    assert [shape["inputs"] for shape in process["shapes"]] == [[[2, 8]]]

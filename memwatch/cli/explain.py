@@ -1,3 +1,4 @@
+import gc
 import json
 import sys
 from contextlib import redirect_stdout
@@ -40,6 +41,7 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
 ) -> None:
     """Show where a step's memory goes, with no GPU."""
+    gc.set_threshold(200_000)  # By default, a quarter of the time goes to scanning torch's and transformers' objects.
     from memwatch.planning.explain import explain_target
     from memwatch.planning.targets import load_factory, parse_inputs
 
@@ -55,6 +57,7 @@ def explain(
             batch_dim=batch_dim,
             advice=advice,
         )
+    gc.freeze()  # They are not scanned at exit either.
     if as_json:
         print(json.dumps(explanation, indent=2))
     else:

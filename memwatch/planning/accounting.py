@@ -17,7 +17,7 @@ from memwatch.planning.ledger import Ledger
 from memwatch.planning.meta_device import DependsOnData, MetaDevice
 from memwatch.planning.targets import describe_failure, failure_place
 from memwatch.planning.twin import Twin
-from memwatch.torch_private.dispatch import keep_off_the_device
+from memwatch.torch_private.dispatch import step_unnoticed
 
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
 # Changes the twin before it runs, and may return a context for the run.
@@ -82,7 +82,8 @@ def failures_explained() -> Iterator[None]:
             "measure it on a device with `memwatch sweep`"
         ) from None
     except Exception as error:
-        raise MemwatchError(f"the model failed on these inputs: {describe_failure(error)}") from error
+        hint = "; an integer --input is written like 8x512:int64" if "Long" in str(error) else ""
+        raise MemwatchError(f"the model failed on these inputs: {describe_failure(error)}{hint}") from error
 
 
 def account(step: Step) -> Account:
@@ -173,7 +174,6 @@ def _step_optimizer(given: torch.optim.Optimizer | OptimizerFactory, twin: Twin,
         group.update({name: False for name in ("fused", "capturable") if group.get(name)})
     if fused:  # The fused kernels need no temporaries, and do not run on the meta device.
         ledger.phase = "setup"
-    keep_off_the_device(optimizer)
-    optimizer.step()
+    step_unnoticed(optimizer)
     for parameter, state in optimizer.state.items():
         ledger.label(_outputs(state), "optimizer_state", ledger.block(parameter).layer)

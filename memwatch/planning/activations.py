@@ -64,6 +64,8 @@ class ActivationSurvey:
         """Where nothing else needs the activation's input: no later operator, no backward and no caller."""
 
         def is_overwritable(call: _Call) -> bool:
+            if call.name not in _RISING and call.source.is_saved:
+                return False  # Backward needs the input of such a function, so autograd would copy it first.
             is_last_reader = call.source.readers[-1][0] <= call.end and not call.was_saved
             return is_last_reader and call.source is not call.result and call.source.category == "activations"
 

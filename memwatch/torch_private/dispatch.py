@@ -113,10 +113,12 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return inner
 
 
-def keep_off_the_device(optimizer: torch.optim.Optimizer) -> None:
-    """Its step would start CUDA, only to ask whether a graph is being captured."""
+def step_unnoticed(optimizer: Any) -> None:
+    """Steps without calling the hooks that hear of every step, or starting CUDA to ask about graph capture."""
     for check in ("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check"):
         setattr(optimizer, check, lambda: None)
+    step = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
