@@ -1,9 +1,25 @@
-"""The live page's routes."""
+"""The live page's routes: `/?token=T` lists the runs, and `&run=NAME&process=RANK.ATTEMPT` shows one.
 
+The token travels in each link and never in a cookie, which a browser would send to every port of this host.
+"""
+
+import hmac
 from collections.abc import Iterable
+from http import HTTPStatus
 from typing import Any
+from urllib.parse import parse_qsl, urlencode
 
+from memwatch.recording import layout
 from memwatch.settings import Settings
+
+LISTED_RUNS = 20
+_HEADERS = [
+    ("Cache-Control", "no-store"),
+    ("Referrer-Policy", "no-referrer"),
+    ("X-Content-Type-Options", "nosniff"),
+    ("X-Frame-Options", "DENY"),
+    ("Cross-Origin-Resource-Policy", "same-origin"),
+]
 
 
 class Pages:
@@ -11,5 +27,35 @@ class Pages:
         self._settings, self._token = settings, token
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-        start_response("404 Not Found", [("Content-Type", "text/plain")])
-        return [b"not found\n"]
+        status, text = self._answer(environ)
+        kind, policy = "text/plain", "default-src 'none'"
+        if status is HTTPStatus.OK:
+            from memwatch.views.page import LIVE_SCRIPT, content_policy
+
+            kind, policy = "text/html", content_policy(LIVE_SCRIPT)
+        headers = [("Content-Type", f"{kind}; charset=utf-8"), ("Content-Security-Policy", policy), ("Allow", "GET")]
+        start_response(f"{status.value} {status.phrase}", headers + _HEADERS)
+        return [text.encode(errors="replace")]
+
+    def _answer(self, environ: dict[str, Any]) -> tuple[HTTPStatus, str]:
+        query = dict(parse_qsl(environ["QUERY_STRING"]))
+        if not hmac.compare_digest(query.get("token", "").encode(), self._token.encode()):
+            return HTTPStatus.FORBIDDEN, "This page needs the token in the link that `memwatch status` prints.\n"
+        if environ["REQUEST_METHOD"] != "GET":
+            return HTTPStatus.METHOD_NOT_ALLOWED, "The page is read-only.\n"
+        if environ["PATH_INFO"] != "/":
+            return HTTPStatus.NOT_FOUND, "There is no such page; the runs are listed at /.\n"
+        # Imported only now: a service that nobody looks at stays small.
+        from memwatch.views import overview, page, report
+
+        settings = self._settings
+        if "run" not in query:
+            return HTTPStatus.OK, page.list_page(*overview.read_overview(settings, LISTED_RUNS), self._link)
+        processes, errors = report.read_what_opens(layout.run_folder(settings.dir, query["run"]), settings.node)
+        if not processes:
+            return HTTPStatus.NOT_FOUND, f"{errors[0] if errors else 'No run of this name is recorded.'}\n"
+        return HTTPStatus.OK, page.live_page(processes, query.get("process"), errors, self._link)
+
+    def _link(self, **query: str) -> str:
+        """Relative, so that it works through a forwarded port or a proxy's prefix."""
+        return "?" + urlencode({"token": self._token, **query})

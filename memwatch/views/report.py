@@ -1,8 +1,9 @@
-"""The public JSON report."""
+"""The public JSON report, which a notebook draws."""
 
 import json
+from collections import OrderedDict
 from collections.abc import Iterable
-from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from memwatch.errors import MemwatchError
@@ -19,11 +20,43 @@ def run_report(run: str | None, processes: Iterable[Process]) -> dict[str, Any]:
     return {"format": REPORT_FORMAT, "run": run, "processes": public}
 
 
+class Report(dict[str, Any]):
+    """Built as any dict is, since code that maps over nested containers calls `type(report)(items)`."""
+
+    drawn_from: tuple[dict[Path, Process], Path] | None = None  # the run's processes, and the folder of this one
+
+    def _repr_html_(self) -> str | None:
+        from memwatch.views.page import notebook_frame
+
+        return notebook_frame(*self.drawn_from) if self.drawn_from else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A checkpoint that holds a report must load without memwatch, and `torch.load` admits no other dict class."""
+        return OrderedDict, (), None, None, iter(self.items())
+
+
 def own_report(own: Process, settings: Settings) -> dict[str, Any]:
     """From inside a job: its own figures are the freshest, and no other recording may fail it."""
-    processes = [json.loads(json.dumps(own))]
-    for folder in reader.process_folders(layout.run_folder(settings.dir, own["run"])):
-        with suppress(MemwatchError):
-            if (process := reader.read_process(folder, settings.node))["id"] != own["id"]:
-                processes.append(process)
-    return run_report(own["run"], sorted(processes, key=reader.report_order))
+    run = layout.run_folder(settings.dir, own["run"])
+    processes, _ = read_what_opens(run, settings.node)
+    # Before its first write it has no folder, and the one for its rank may be an earlier attempt's.
+    folder = next((folder for folder, process in processes.items() if process["id"] == own["id"]), run / own["id"])
+    processes = _in_order(processes | {folder: json.loads(json.dumps(own))})
+    report = Report(run_report(own["run"], processes.values()))
+    report.drawn_from = processes, folder
+    return report
+
+
+def read_what_opens(run: Path, node: str) -> tuple[dict[Path, Process], list[str]]:
+    """The run's processes by folder, and a line for each that cannot be read."""
+    processes, errors = {}, []
+    for folder in reader.process_folders(run):
+        try:
+            processes[folder] = reader.read_process(folder, node)
+        except MemwatchError as error:
+            errors.append(str(error))
+    return _in_order(processes), errors
+
+
+def _in_order(processes: dict[Path, Process]) -> dict[Path, Process]:
+    return dict(sorted(processes.items(), key=lambda item: reader.report_order(item[1])))
