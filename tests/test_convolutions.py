@@ -276,10 +276,12 @@ def test_scripted_models_and_tensor_subclasses_are_seen_without_running_their_co
 
     calls, batch = [], torch.randn(1, 1, 4).as_subclass(Logged)
     eager, scripted = studied(nn.Conv1d(1, 1, 1)), studied(torch.jit.script(nn.Sequential(nn.Conv1d(1, 1, 1))))
-    eager.step(batch, backward=False)
+    eager.study.begin(eager.model, ((1, 1, 4),), 1, "host")
+    eager.model(batch)
+    eager.study.end()
     scripted.step(torch.randn(1, 1, 4), backward=False)
     assert [job.study.convolutions()[0]["module"] for job in (eager, scripted)] == ["Conv1d", "0"]
-    assert calls == [torch.Tensor.shape.__get__, torch.conv1d]  # the first is the harness's
+    assert calls == [torch.conv1d]
 
 
 def test_nothing_stays_installed_or_alive(studied):
