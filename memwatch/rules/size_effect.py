@@ -56,6 +56,8 @@ class SizeEffect:
         if not self._changes & (self._changes - 1):
             if self._products**2 >= LEAST_FIT * self._size_squares * self._level_squares:
                 self._per_element = max(self._products / self._size_squares, 0.0)
+            elif self._per_element * self._size_squares > 2 * self._products:
+                self._per_element = 0.0  # the earlier fit was chance: it adds more noise than it takes out
             self._size_squares = self._level_squares = self._products = 0
         self._size_moves += abs(change)
         self._unexplained_moves += abs(level_change - self._per_element * change)

@@ -102,12 +102,11 @@ class Scale:
         self._recent_floor = recent
         if (floor.since(end) - recent) * self._reach < least_growth:
             return None
-        trend = (
-            steady_rise(floor, end, self.width, self._reach)
-            or stairs(floor, end, self.width)
+        trend = steady_rise(floor, end, self.width, self._reach)
+        # Stairs a few steps apart are how warm-up looks.
+        if trend is None and self.width > 1:
             # Under a sawtooth the latest slice holds the ramp, and the stairs show before it.
-            or stairs(floor, end - self.width, self.width)
-        )
+            trend = stairs(floor, end, self.width) or stairs(floor, end - self.width, self.width)
         if trend is None or trend.grown < least_growth:
             return None
         # The next tooth of a saw. Should it outlast the earlier ones, a wider scale will take it up.

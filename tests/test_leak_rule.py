@@ -1,0 +1,176 @@
+import pickle
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from synthetic_runs import DAY, GIB, MIB, healthy_run, leaking_run, score_healthy, score_leaking
+
+from memwatch.rules.floor import Floor
+from memwatch.rules.leak import Leak, LeakRule, forecast
+
+
+def follow(level, steps, size=lambda step: 0, gap=1, headroom=None):
+    """Returns the last verdict, and the steps at which the rule fired and resolved, in turn."""
+    rule, turns = LeakRule(), []
+    rule.headroom = headroom
+    for step in range(1, steps + 1, gap):
+        before = rule.leak
+        judged = rule.observe(step, GIB + int(level(step)), size(step))
+        assert judged or rule.leak == before
+        if bool(rule.leak) != bool(before):
+            turns.append(step)
+    return rule.leak, turns
+
+
+def random_sizes(step):
+    return random.Random(step).randint(10, 1000)
+
+
+@pytest.mark.parametrize("gap", [1, 7])
+@pytest.mark.parametrize("onset", [0, 250, 5000])
+def test_steady_leak_gives_its_rate_and_onset(onset, gap):
+    leak, turns = follow(lambda step: 200_000 * max(step - onset, 0), onset + 400, gap=gap)
+    assert len(turns) == 1 and onset < turns[0] < onset + 150
+    assert leak.bytes_per_step == pytest.approx(200_000, rel=0.05)
+    assert leak.onset_step == pytest.approx(onset, abs=40)
+
+
+@pytest.mark.parametrize("epoch", [10, 25, 40, 100, 3000])
+def test_stair_each_epoch_fires_early_and_stays(epoch):
+    leak, turns = follow(lambda step: step // epoch * 6 * MIB, 20 * epoch - 1)
+    assert len(turns) == 1 and turns[0] < max(5 * epoch, epoch + 120)
+    assert leak.bytes_per_step == pytest.approx(6 * MIB / epoch, rel=0.1)
+
+
+@pytest.mark.parametrize(("size", "steps"), [(random_sizes, 400), (lambda step: 0, 10_000)], ids=["known", "unknown"])
+def test_small_leak_shows_under_a_gibibyte_of_shape_noise(size, steps):
+    leak, _ = follow(lambda step: 100_000 * step + MIB * random_sizes(step), steps, size)
+    assert leak.bytes_per_step == pytest.approx(100_000, rel=0.2)
+
+
+def test_leak_under_a_sawtooth_has_the_rate_of_the_troughs():
+    leak, _ = follow(lambda step: 50_000 * step + step % 200 * MIB, 3000)
+    assert leak.bytes_per_step == pytest.approx(50_000, rel=0.1)
+
+
+def test_one_off_jump_is_left_out_of_the_rate():
+    leak, turns = follow(lambda step: 200_000 * step + GIB * (step > 300), 500)
+    assert len(turns) == 1 and leak.bytes_per_step == pytest.approx(200_000, rel=0.05)
+
+
+def test_fast_leak_on_top_of_a_slow_one_sets_the_rate():
+    leak, turns = follow(lambda step: 10_000 * step + MIB * max(step - 9700, 0), 10_000)
+    assert len(turns) == 1 and leak.bytes_per_step == pytest.approx(MIB, rel=0.05)
+
+
+def test_leak_too_fast_to_wait_for_needs_the_headroom():
+    assert follow(lambda step: 200 * MIB * step, 30, headroom=10 * GIB)[0].bytes_per_step == 200 * MIB
+    assert follow(lambda step: 200 * MIB * step, 30)[0] is None
+
+
+@pytest.mark.parametrize(
+    "level",
+    [
+        lambda step: min(step // 3, 20) * 100 * MIB,
+        lambda step: step % 60 * MIB,
+        lambda step: sum(100 * MIB for start in (60, 130, 500, 620, 1900) if step > start),
+        lambda step: MIB * random_sizes(step),
+        lambda step: 1000 * step,
+    ],
+    ids=["lazy optimizer state", "short epochs", "jumps", "noise", "trickle"],
+)
+def test_healthy_patterns_are_silent(level):
+    assert follow(level, 2000, headroom=10 * GIB) == (None, [])
+
+
+@pytest.mark.parametrize("stage", [1, 15, 100])
+@pytest.mark.parametrize("power", [1, 2])
+@pytest.mark.parametrize("lag", [0, 1])
+def test_curriculum_is_silent(stage, power, lag):
+    def size(step):
+        return 100 + min(max(step, 1), 900) // stage * stage
+
+    assert follow(lambda step: GIB * (size(step - lag) / 1000) ** power, 1200, size) == (None, [])
+
+
+def test_leak_during_a_curriculum_is_found():
+    def size(step):
+        return 100 + step // 50 * 50
+
+    leak, _ = follow(lambda step: MIB * size(step) + 200_000 * step, 600, size)
+    assert leak.bytes_per_step == pytest.approx(200_000, rel=0.2)
+
+
+def test_full_buffer_resolves_and_a_later_leak_fires():
+    leak, turns = follow(lambda step: MIB * min(step, 500) + 200_000 * max(step - 1000, 0), 1500)
+    assert len(turns) == 3 and 500 < turns[1] < 650 and turns[2] > 1000
+    assert leak.bytes_per_step == pytest.approx(200_000, rel=0.05)
+
+
+@pytest.mark.parametrize("epoch", [*range(90, 130, 3), 500])
+def test_only_the_first_tooth_of_a_saw_may_fire(epoch):
+    leak, turns = follow(lambda step: step % epoch * MIB, 12 * epoch - 1)
+    assert leak is None and all(step <= epoch + 12 for step in turns)
+
+
+def test_standing_leak_is_renewed_however_old():
+    rule = LeakRule()
+    judged = [step for step in range(1, 50_000) if rule.observe(step, 10_000 * step)]
+    assert len([step for step in judged if step > 49_000]) >= 9
+
+
+def test_memory_grows_with_the_logarithm_of_the_steps():
+    rule, largest = LeakRule(), {}
+    for step in range(1, 300_001):
+        rule.observe(step, 1000 * step, step)
+        if step % 500 == 0:
+            largest[step > 30_000] = max(largest.get(step > 30_000, 0), len(pickle.dumps(rule)))
+    assert largest[True] < 3 * largest[False]
+
+
+@given(st.lists(st.integers(0, 50), min_size=1, max_size=100))
+def test_floor_is_the_lowest_value_since_each_step(values):
+    floor = Floor()
+    for step, value in enumerate(values):
+        floor.add(step, value)
+    assert [floor.since(step) for step in range(len(values))] == [min(values[step:]) for step in range(len(values))]
+
+
+@pytest.mark.parametrize(
+    ("grown", "headroom", "seconds", "seconds_left", "severity"),
+    [
+        (100 * MIB, 20 * GIB, 60, None, "info"),
+        (2 * GIB, 20 * GIB, 7 * DAY, None, "info"),
+        (2 * GIB, 20 * GIB, DAY, None, "warning"),
+        (2 * GIB, 20 * GIB, DAY, DAY / 2, "info"),
+        (2 * GIB, 20 * GIB, 1800, DAY / 2, "critical"),
+        (100 * MIB, GIB, 7200, None, "warning"),
+    ],
+)
+def test_severity(grown, headroom, seconds, seconds_left, severity):
+    steps = headroom // MIB
+    ahead = forecast(Leak(1, MIB, grown), headroom, 40 * GIB, seconds / steps, seconds_left)
+    assert ahead == (severity, steps, pytest.approx(seconds))
+
+
+def test_forecast_with_an_unknown_or_passed_limit():
+    assert forecast(Leak(1, MIB, GIB), None, None, 1.0, None) == ("info", None, None)
+    assert forecast(Leak(1, MIB, GIB), -MIB, 8 * GIB, 1.0, None) == ("critical", 0, 0)
+
+
+def test_synthetic_healthy_runs_end_without_an_alert():
+    assert not [seed for seed in range(150) if score_healthy(healthy_run(seed, most_readings=2000))["unresolved"]]
+
+
+def test_synthetic_steady_leaks_warn_in_time_with_a_good_forecast():
+    runs = [leaking_run(seed, most_readings=2000) for seed in range(200)]
+    scores = [
+        score_leaking(run)
+        for run in runs
+        if run.features["leak"]["period"] == 1
+        and run.features["leak"]["lifetime"] > 3000
+        and not {"sawtooth", "buffer", "curriculum", "jumps"} & run.features.keys()
+    ]
+    assert len(scores) > 20
+    assert all(score["warned by a tenth"] and score["forecast error"] < 0.2 for score in scores)
