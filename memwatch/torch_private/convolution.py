@@ -81,10 +81,14 @@ def called_module(frame: FrameType) -> nn.Module | None:
 
 def submodules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Like `named_modules`, which a user's class may override. The wrapper of torch.compile adds nothing to a path."""
-    yield path, module
-    for name, child in list(vars(module).get("_modules", {}).items()):
-        if child is not None:
-            yield from submodules(child, path if name == "_orig_mod" else f"{path}.{name}".lstrip("."))
+    seen, waiting = {id(module)}, deque([(path, module)])
+    while waiting:
+        path, module = waiting.popleft()
+        yield path, module
+        for name, child in list(vars(module).get("_modules", {}).items()):
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                waiting.append((path if name == "_orig_mod" else f"{path}.{name}".lstrip("."), child))
 
 
 def own_weight(module: nn.Module) -> torch.Tensor | None:
