@@ -25,6 +25,7 @@ from memwatch.diagnosis import census, inquiry
 from memwatch.diagnosis.census import Request, take_census
 from memwatch.diagnosis.leak import LeakDiagnosis
 from memwatch.diagnosis.places import format_path
+from memwatch.torch_private.autograd import SAVED_TENSORS_VISIBLE
 
 MIB = 1 << 20
 
@@ -191,6 +192,7 @@ def test_views_of_one_storage_count_once():
     assert weigh(rows=list(base))["rows"].total == pytest.approx(base.nbytes, rel=0.15)
 
 
+@pytest.mark.skipif(not SAVED_TENSORS_VISIBLE, reason="this torch shows saved tensors only by unpacking them")
 def test_a_graph_counts_what_it_saved_until_backward_frees_it():
     class Custom(torch.autograd.Function):
         @staticmethod

@@ -102,11 +102,11 @@ JOBS = {
             nn.modules.module.register_module_forward_hook(lambda *_, kept=batch(): None)  # here
             train_step()
     """),
-    "cycle": ("Record.features (in a cycle through Record.me)", "reference cycle", 100, """
+    "cycle": ("Record.features (in a cycle through Record.summary)", "reference cycle", 100, """
         class Record:
             def __init__(self, features):
                 self.features = features  # here
-                self.me = self
+                self.summary = lambda: self.features.mean()
         gc.disable()
         for _ in range(40):
             record = Record(batch())

@@ -58,10 +58,6 @@ def _spots(suspect: Suspect, source: Source) -> list[Spot]:
         cached = next(last_name(part.path)[1] for part in place.lineage() if part.type_name == "_lru_cache_wrapper")
         return source.definition_of(cached)[:2] + source.likeliest(source.calls_of(re.escape(cached)))
     if mechanism == "cycle":
-        groups = [
-            source.changes_to(suspect.cargo.path),
-            *map(source.changes_to, place.aliases[:1]),
-            source.calls_of(re.escape(name)),
-        ]
+        groups = [*map(source.stores_in, (suspect.cargo.path, suspect.way_back)), source.calls_of(re.escape(name))]
         return [spot for group in groups for spot in source.likeliest(group)[:1]] + ([function[1:]] if function else [])
     return source.likeliest([change for path in paths for change in source.changes_to(path)])

@@ -7,6 +7,7 @@ items in a container, a graph that is linked to its own past, or a buffer that h
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Literal
 
 from memwatch.diagnosis.census import Census
@@ -31,6 +32,11 @@ class Suspect:
     def cargo(self) -> Place:
         """The first named place on the way to most of its bytes."""
         return next((place for place in self.contents if place.edge[0] != "hidden"), self.place)
+
+    @property
+    def way_back(self) -> Path:
+        """For a cycle, the attributes that lead back to its start, short of any closure's variables."""
+        return tuple(takewhile(lambda edge: edge[0] != "local", self.place.aliases[0])) if self.place.aliases else ()
 
     @property
     def is_opaque(self) -> bool:
@@ -128,7 +134,7 @@ class Growth:
                 continue
             if path[0][0] == "loose":  # it may be only an item that a sample passed over
                 suspect.trust *= 0.6
-            elif path[0][0] == "global" and track.place.is_remote:  # a glance: a full walk has yet to weigh it
+            elif track.place.is_glimpsed:  # a full walk has yet to weigh it
                 suspect.trust *= 0.3
             if suspect.way == "items":
                 growing[path] = suspect
@@ -175,7 +181,8 @@ def likeliest(suspects: list[Suspect], bytes_per_step: float | None, least_trust
     """The one whose growth is nearest to the leak's. Too much counts less against it: stairs come all at once."""
 
     def fit(suspect: Suspect) -> float:
-        if not SAVED_TENSORS_VISIBLE and suspect.place.nodes and suspect.way != "buffer":
+        # A graph whose tensors cannot be weighed may hold any amount.
+        if not SAVED_TENSORS_VISIBLE and (suspect.way == "chain" or (suspect.way == "items" and suspect.place.nodes)):
             return suspect.trust * max(2 * LEAST_SHARE, _nearness(suspect.bytes / rate))
         return suspect.trust * _nearness(suspect.bytes / rate)
 

@@ -17,7 +17,8 @@ def holders_in(census: Census, most: int) -> list[Holding]:
     """Goes down from each variable for as long as that says more: from `trainer` to `trainer.history`."""
     children: dict[Place | None, list[Place]] = defaultdict(list)
     for place in census.places.values():
-        children[place.parent].append(place)
+        if not place.is_glimpsed:
+            children[place.parent].append(place)
     everything = sum(place.total for place in children[None])
     sizes: dict[str, float] = defaultdict(float)
     waiting = list(children[None])

@@ -56,7 +56,7 @@ def holder_of(suspect: Suspect) -> str:
     """Its path, and its other names: each of them must let go."""
     place = suspect.place
     if place.path[0][0] == "garbage":
-        back = f" (in a cycle through {format_path(place.aliases[0])})" if place.aliases else ""
+        back = f" (in a cycle through {format_path(suspect.way_back)})" if suspect.way_back[1:] else ""
         return format_path(suspect.cargo.path) + back
     if mechanism_of(suspect) in ("iterator", "cached_function"):
         place = next(part for part in place.lineage() if part.type_name in ("cycle", "_tee", "_lru_cache_wrapper"))

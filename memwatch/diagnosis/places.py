@@ -53,6 +53,11 @@ class Place:
         return self.own + self.below + self.graph
 
     @property
+    def is_glimpsed(self) -> bool:
+        """Under a library's global, where sizes are rough."""
+        return self.is_remote and self.path[0][0] == "global"
+
+    @property
     def matters(self) -> bool:
         """A glance at a library sees a container's length and not its contents."""
         return bool(self.total >= _SMALLEST or self.nodes or self.heads or (self.is_remote and self.length > 3))

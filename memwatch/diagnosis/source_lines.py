@@ -95,6 +95,11 @@ class Source:
                 return found
         return []
 
+    def stores_in(self, path: Path) -> Scored:
+        """Without mere uses, which otherwise outrank an assignment in a constructor."""
+        changes = self.changes_to(path)
+        return [(score, code) for score, code in changes if score >= _ASSIGNS or not isinstance(code.node, ast.Call)]
+
     def adds_to(self, path: Path) -> bool:
         return any(score > _STORES_BY_ALIAS for score, _ in self.changes_to(path))
 

@@ -7,6 +7,7 @@ as lines of JSON after that. Until there is a request, a worker only reads those
 import json
 import os
 import struct
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -21,7 +22,6 @@ from memwatch.torch_private.loader_workers import attend_workers
 
 # The inquiry's number, whether workers may spend time on it now, and the leak's bytes per step.
 _REQUEST = struct.Struct("q?d")
-_NAME = "memwatch-workers"
 _POLL_STEPS = 4
 _LEAST_PATIENCE = 4_000
 _mailbox: int | None = None
@@ -31,10 +31,12 @@ _inquiries = 0
 def install() -> Callable[[], None]:
     """Lets workers that start from now on be asked. Returns the undo."""
     global _mailbox
-    mailbox = _mailbox = os.memfd_create(_NAME)
+    # Not memfd_create, which conda's Python lacks. Workers need /dev/shm in any case.
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        mailbox = _mailbox = os.dup(file.fileno())
     os.write(mailbox, _REQUEST.pack(0, False, 0))
     # Through /proc, so that spawned workers, which inherit no descriptor, reach it too.
-    detach = attend_workers(partial(_open_mailbox, f"/proc/{os.getpid()}/fd/{mailbox}"))
+    detach = attend_workers(partial(_open_mailbox, f"/proc/{os.getpid()}/fd/{mailbox}", os.fstat(mailbox)))
 
     def undo() -> None:
         global _mailbox
@@ -118,10 +120,10 @@ class WorkersInquiry:
             self.done |= answer["done"] and is_source and bool(self._told and self._told["holder"])
 
 
-def _open_mailbox(path: str) -> Callable[[], None] | None:
+def _open_mailbox(path: str, identity: os.stat_result) -> Callable[[], None] | None:
     with suppress(OSError):
         # The job may have stopped memwatch since, and used the descriptor's number for a file of its own.
-        if _NAME in os.readlink(path):
+        if os.path.samestat(os.stat(path), identity):
             return _Attendant(os.open(path, os.O_RDWR | os.O_APPEND)).between_batches
     return None
 
