@@ -259,9 +259,18 @@ def test_no_forecast_for_a_leak_that_ended_counts_calls_or_has_no_limit(fields):
 
 def test_shapes_are_plotted_against_the_size_that_varies():
     shapes = [shape(batch, MIB) for batch in (4, 8)]
-    assert charts.shape_chart(shapes).x_title == "N in Nx512x2x64"
-    assert charts.shape_chart([*shapes, shapes[0] | {"inputs": [[4, 512, 2, 32]]}]).x_title == "elements in the inputs"
-    assert charts.shape_chart([shapes[0], shape(8, None)]) is None
+    assert charts.shape_chart(shapes, []).x_title == "N in Nx512x2x64"
+    narrower = shapes[0] | {"inputs": [[4, 512, 2, 32]]}
+    assert charts.shape_chart([*shapes, narrower], []).x_title == "elements in the inputs"
+    assert charts.shape_chart([shapes[0], shape(8, None)], []) is None
+
+
+def test_a_shape_that_did_not_fit_is_marked_above_the_rest():
+    alert = new_alert("spike", "cuda:0", "warning", 9, 0.0, "") | {"variant": "oom", "inputs": [[64, 512, 2, 64]]}
+    chart = charts.shape_chart([shape(4, MIB), shape(64, None)], [alert])
+    fits, failed = chart.dots
+    assert failed.x > fits.x and failed.y < fits.y
+    assert failed.text == "64x512x2x64 ran out of memory"
 
 
 sizes = st.integers(0, 1 << 45)
@@ -277,7 +286,7 @@ counts = st.integers(0, 10**10)
 def test_any_figures_stay_inside_the_plot(readings, limit, figures, costs):
     spans = [(step, step, 0.0, *sorted(levels)) for step, *levels in sorted(readings)]
     drawn = charts.memory_charts("cuda:0", spans, limit, [leak(*figures)])
-    drawn += filter(None, [charts.shape_chart([shape(1, peak) | {"inputs": inputs} for inputs, peak in costs])])
+    drawn += filter(None, [charts.shape_chart([shape(1, peak) | {"inputs": inputs} for inputs, peak in costs], [])])
     for chart in drawn:
         positions = [float(number) for _, outline in chart.paths for number in re.findall(r"[^MLHVZ ]+", outline)]
         positions += [at for mark in chart.events + chart.dots for at in mark[:2]]

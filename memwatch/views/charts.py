@@ -63,7 +63,7 @@ class _Scale:
             return [(self(2**n), format_bytes(2**n).replace(".0 ", " ")) for n in powers[:: len(powers) // 6 + 1]]
         unit, name = (GIB, "GiB") if self.high - self.low >= 2 * GIB else (MIB, "MiB")
         return [
-            (self(value), f"{value / unit:,.12g} {name}" if value else "0") for value in self._round_values(unit, 5)
+            (self(value), f"{value / unit:,.12g} {name}" if value else "0") for value in self._round_values(unit, 6)
         ]
 
     def _round_values(self, unit: int, most: int) -> list[float]:
@@ -120,12 +120,13 @@ def memory_charts(memory: str, spans: list[Span], limit: int | None, alerts: lis
     return [chart, magnified]
 
 
-def shape_chart(shapes: list[Shape]) -> Chart | None:
+def shape_chart(shapes: list[Shape], alerts: list[Alert]) -> Chart | None:
     """None unless there are shapes to compare."""
     shapes = [shape for shape in shapes if shape["peak_bytes"] is not None]
-    if len(shapes) < 2:
+    too_big = [alert["inputs"] for alert in alerts if alert["variant"] == "oom" and alert["inputs"]]
+    if not shapes or len(shapes) + len(too_big) < 2:
         return None
-    x_title, sizes = _shape_axis([shape["inputs"] for shape in shapes])
+    x_title, sizes = _shape_axis([*too_big, *(shape["inputs"] for shape in shapes)])
     peaks = [shape["peak_bytes"] or 0 for shape in shapes]
     margin = max(1, (max(sizes) - min(sizes)) * 0.04)
     x, least = _Scale(max(0, min(sizes) - margin), max(sizes) + margin), max(min(peaks), 64 * KIB)
@@ -133,7 +134,10 @@ def shape_chart(shapes: list[Shape]) -> Chart | None:
     y = _Scale(least / 2, max(peaks) * 2, True, True) if logarithmic else _Scale(0, max(peaks) * 1.15, upward=True)
     title = "above the step's start" + ", log scale" * logarithmic
     chart = Chart(title, x_title, x.count_ticks(), y.byte_ticks())
-    for shape, size, peak in zip(shapes, sizes, peaks, strict=True):
+    for failed, size in zip(too_big, sizes, strict=False):
+        chart.dots.append(Mark(x(size), 0, f"{format_inputs(failed)} ran out of memory", "cliff"))
+        chart.labels.append(Mark(x(size), 0, "out of memory", "cliff"))
+    for shape, size, peak in zip(shapes, sizes[len(too_big) :], peaks, strict=True):
         style, inputs = shape_kind(shape), format_inputs(shape["inputs"])
         tooltip = f"{inputs} ({style}) needs {format_bytes(peak)} on {shape['memory']}; steps: {shape['steps']:,}"
         chart.dots.insert(0, dot := Mark(x(size), y(peak), tooltip, style))
