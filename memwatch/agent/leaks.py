@@ -51,7 +51,7 @@ class Leaks:
         self._positions: dict[tuple[str, Series], int] = {}
         self._paces: dict[Series, Pace] = {}
         self._diagnoses: dict[str, LeakDiagnosis | None] = {}  # None until the training thread starts it
-        self._unlogged: set[str] = set()
+        self._logged_holders: dict[str, str | None] = {}
         self._steps = self._ticks = 0
 
     def step_seconds(self) -> float | None:
@@ -190,7 +190,6 @@ class Leaks:
     def _add(self, memory: str, finding: Finding | None) -> None:
         if finding:
             self._alerts.explain(self._alerts.alerts["leak", memory, None], finding, None)
-            self._unlogged.add(memory)
             if finding.get("holder") and finding.get("lines"):
                 self._log_answer(memory)
 
@@ -200,6 +199,7 @@ class Leaks:
         self._log_answer(memory)
 
     def _log_answer(self, memory: str) -> None:
-        if memory in self._unlogged:
-            self._unlogged.remove(memory)
-            self._alerts.explain(self._alerts.alerts["leak", memory, None], Finding(), f"what grows on {memory}:")
+        alert = self._alerts.alerts["leak", memory, None]
+        if alert["cause"] and self._logged_holders.get(memory, "") != alert["holder"]:
+            self._logged_holders[memory] = alert["holder"]
+            self._alerts.explain(alert, Finding(), f"what grows on {memory}:")

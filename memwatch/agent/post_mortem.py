@@ -96,8 +96,7 @@ class Examiner:
             ours = _LARGEST_CONTEXT if device.outside_torch is None else device.outside_torch
             others = max(0, device.total - free - reserved - ours)
         # In backward this runs on autograd's thread, which has no frames of the script.
-        frames = sys._current_frames().get(self.training_thread) or sys._getframe()
-        places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(frames)]
+        places = _places_on(self.training_thread)
         scene = self._scene(device.name, shape, requested, places, self._breakdown.at_failure(device))
         return scene._replace(
             free=limit - reserved,
@@ -188,6 +187,11 @@ class Examiner:
             content = pickle.dumps(snapshot | {"device_traces": [[] for _ in snapshot["device_traces"]]})
         if len(content) <= _LARGEST_SNAPSHOT:
             self.files[layout.SNAPSHOT_FILE], self._has_snapshot = content, True
+
+
+def _places_on(thread: int) -> list[tuple[str, int]]:
+    """No frame is put in a variable: our own would make a cycle that keeps the failed step's tensors alive."""
+    return [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._current_frames().get(thread))]
 
 
 def _largest_holders(memory: str) -> list[Holding]:

@@ -100,7 +100,8 @@ def devices_in_use() -> list[int]:
     """Neither initialises CUDA nor creates a context."""
     if not torch.cuda.is_initialized():
         return []
-    return [index for index in range(_C._cuda_getDeviceCount()) if _C._cuda_hasPrimaryContext(index)]
+    with_context = filter(_C._cuda_hasPrimaryContext, range(_C._cuda_getDeviceCount()))
+    return [index for index in with_context if _read(index)["reserved_bytes"]["all"]["peak"]]
 
 
 def memory_fraction(index: int) -> float:
