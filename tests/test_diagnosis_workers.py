@@ -34,7 +34,7 @@ JOB = """
         plain, loop = epoch("fork"), torch.utils.data._utils.worker._worker_loop
         undo = workers.install()
         assert epoch("fork") == plain
-        for method in ("fork", "spawn"):
+        for method in ("fork", "spawn", "forkserver"):
             diagnosis = LeakDiagnosis("workers", 100_000, Budget(1, 1000))
             assert epoch(method, diagnosis) == plain
             print(json.dumps(diagnosis.conclude(40)))
@@ -44,10 +44,10 @@ JOB = """
 """
 
 
-def test_forked_and_spawned_workers_answer_and_yield_the_same_data(tmp_path):
+def test_workers_of_each_start_method_answer_and_yield_the_same_data(tmp_path):
     done = run(["python", write_script(tmp_path, JOB)])
     findings = [json.loads(line) for line in done.stdout.splitlines()]
-    assert [(each["holder"], each["lines"][0]["line"]) for each in findings] == [("dataset.seen", 13)] * 2
+    assert [(each["holder"], each["lines"][0]["line"]) for each in findings] == [("dataset.seen", 13)] * 3
 
 
 def test_says_so_when_no_worker_can_be_asked():
