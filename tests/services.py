@@ -235,7 +235,7 @@ class Rig(ExitStack):
         return job
 
     def service(self, node=NODE, by_a_job=False, **constants):
-        """`constants` shorten the service's waits, as in notifier__RESEND_SECONDS=1. Its ticks are quick unless named."""
+        """`constants` shorten the service's waits, as in notifier__RESEND_SECONDS=1."""
         code = ["import sys"]
         for name, value in ({"serve__TICK_SECONDS": 0.1} | constants).items():
             module, constant = name.split("__", 1)

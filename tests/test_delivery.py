@@ -7,7 +7,7 @@ from datetime import datetime
 
 import pytest
 import yaml
-from jobs import wait_for
+from jobs import TESTS, run, wait_for
 from recordings import an_alert
 from services import ALERTMANAGER, Alertmanager, Webhook, needs, rig_fixture  # noqa: F401
 
@@ -220,3 +220,13 @@ def test_alerts_go_on_after_the_folder_is_deleted(rig, tmp_path):
     job.update(alerts=[an_alert()])
     assert [each["labels"]["kind"] for each in wait_for(lambda: target.bodies)[0]] == ["leak"]
     assert service.url == url
+
+
+def test_memwatch_run_delivers_a_kill_with_no_service(rig):
+    target = rig.serve(Webhook())
+    job = f"""if True:
+        import os, recordings
+        recordings.StandIn(urls=["{target.url}"], launch=os.environ["_MEMWATCH_LAUNCH"]).kill()
+    """
+    run(["memwatch", "run", "python", "-c", job], cwd=TESTS)
+    assert [each["labels"]["alertname"] for each in target.bodies[-1]] == ["MemwatchJobKilled"]

@@ -21,7 +21,6 @@ def publish(settings: Settings, host: str, port: int, token: str) -> str:
     with suppress(OSError):  # a full disk
         layout.make_private_folder(_target_file(settings).parent)
         layout.write_json(_target_file(settings), [{"targets": [target]}])
-        layout.write_json(_address_file(settings).with_name("targets.json"), [{"targets": [target]}])
         layout.write_json(_address_file(settings), {"address": address, "token": token, "pid": os.getpid()})
     return address
 

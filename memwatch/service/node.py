@@ -4,20 +4,26 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
 
 from memwatch.errors import MemwatchError
 from memwatch.recording import layout, reader
-from memwatch.recording.model import Alert, Process
+from memwatch.recording.model import FORMAT, Process
 
 # `memwatch run` knows its child's exit status, so it gets a moment to say how a vanished process ended.
 GRACE_SECONDS = 1.5
 # Of a process's shapes and of its convolutions, only the dearest are held and exported.
 MOST_ROWS = 10
+
+_KEPT_ROWS = {"shapes": slice(MOST_ROWS), "convolutions": slice(MOST_ROWS), "recent_steps": slice(-1, None)}
+_DECODERS = {name: msgspec.json.Decoder(kind) for name, kind in get_type_hints(Process).items()}
+_OBJECT, _LIST = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.json.Decoder(list[msgspec.Raw])
+_NEWS = ("format", "id", "status", "updated_at", "alerts")  # what cannot wait for the next scrape
 
 logger = logging.getLogger("memwatch")
 
@@ -25,15 +31,6 @@ logger = logging.getLogger("memwatch")
 class Watched(NamedTuple):
     folder: Path
     process: Process
-
-
-class _News(msgspec.Struct):
-    """The part of a snapshot that cannot wait for the next scrape."""
-
-    id: str
-    status: str
-    updated_at: float
-    alerts: list[Alert]
 
 
 class _Recording:
@@ -63,19 +60,22 @@ class _Recording:
         version = stat.st_ino, stat.st_mtime_ns
         if version == self._version and (not readings or (self._has_readings and self.process)):
             return
-        self._version = version
-        self._has_readings = readings or stat.st_size > reader.LARGEST_FILE or not self._skim()
-        if self._has_readings:
+        self._version, self._has_readings = version, readings
+        if stat.st_size > reader.LARGEST_FILE or not self._skim(_DECODERS if readings else _NEWS):
             self._keep(reader.read_snapshot(self.folder))
 
-    def _skim(self) -> bool:
-        """Takes over the alerts of a process that still runs, at a fraction of the cost of reading it all."""
-        if self.process and self.process["status"] == "running":
-            with suppress(msgspec.DecodeError, RecursionError), open(self._file, "rb", buffering=0) as file:
-                news = msgspec.json.decode(file.read(), type=_News)
-                if news.status == "running" and news.id == self.process["id"]:
-                    self.process = self.process | {"updated_at": news.updated_at, "alerts": news.alerts}
-                    return True
+    def _skim(self, names: Iterable[str]) -> bool:
+        """Decodes only what is kept of a process that was running and still is: several times cheaper than all."""
+        if not self.process or self.process["status"] != "running":
+            return False
+        with suppress(msgspec.DecodeError, KeyError, RecursionError), open(self._file, "rb", buffering=0) as file:
+            texts: dict[str, Any] = _OBJECT.decode(file.read())
+            for name in _KEPT_ROWS.keys() & names:
+                texts[name] = b"[%b]" % b",".join(_LIST.decode(texts[name])[_KEPT_ROWS[name]])
+            fields: Any = {name: _DECODERS[name].decode(texts[name]) for name in names}
+            if (fields["format"], fields["id"], fields["status"]) == (FORMAT, self.process["id"], "running"):
+                self.process = self.process | fields
+                return True
         return False
 
     def _notice_kill(self) -> None:
@@ -85,11 +85,10 @@ class _Recording:
             self.unlocked_since = time.monotonic()
         elif time.monotonic() - self.unlocked_since >= GRACE_SECONDS:
             self._keep(reader.settle(self.folder, self._node))
-            self._has_readings = True
 
-    def _keep(self, process: Process) -> None:
-        del process["shapes"][MOST_ROWS:], process["convolutions"][MOST_ROWS:], process["recent_steps"][:-1]
-        self.process = process
+    def _keep(self, process: Any) -> None:
+        self.process = process | {name: process[name][rows] for name, rows in _KEPT_ROWS.items()}
+        self._has_readings = True
 
 
 class Node:

@@ -1,6 +1,8 @@
 """The service's HTTP side. Only /metrics and /healthz are open; the page shows source lines and needs the token."""
 
 import errno
+import gc
+import gzip
 import socket
 import threading
 import time
@@ -9,7 +11,7 @@ from socketserver import TCPServer, ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
-from prometheus_client import CollectorRegistry, make_wsgi_app
+from prometheus_client import generate_latest
 
 from memwatch.errors import MemwatchError
 from memwatch.service.address import format_address
@@ -46,9 +48,7 @@ class Server(ThreadingMixIn, WSGIServer):
 
 
 def make_server(settings: Settings, node: Node, token: str) -> Server:
-    registry = CollectorRegistry()
-    registry.register(NodeCollector(node))
-    metrics, pages = make_wsgi_app(registry), Pages(settings, token)
+    collector, pages = NodeCollector(node), Pages(settings, token)
     one_at_a_time = threading.Lock()  # of building an answer, not of sending it
     server = _listen(settings.listen)
 
@@ -63,10 +63,16 @@ def make_server(settings: Settings, node: Node, token: str) -> Server:
     def scrape(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         with one_at_a_time:
             began = time.monotonic()
-            answer: list[Any] = []
-            body = b"".join(metrics(environ, lambda *head: answer.extend(head)))
-        status, headers = answer
-        start_response(status, [*headers, ("Content-Length", str(len(body)))])
+            gc.disable()  # a scrape makes many objects and no cycles; looking for them grows faster than the scrape
+            try:
+                body = generate_latest(collector)
+            finally:
+                gc.enable()
+        headers = [("Content-Type", "text/plain; version=0.0.4; charset=utf-8")]
+        if "gzip" in environ.get("HTTP_ACCEPT_ENCODING", ""):
+            body = gzip.compress(body, 1)  # the library's own app takes twelve times as long, at level 9
+            headers.append(("Content-Encoding", "gzip"))
+        start_response("200 OK", [*headers, ("Content-Length", str(len(body)))])
         yield body
         if "HTTP_X_PROMETHEUS_SCRAPE_TIMEOUT_SECONDS" in environ:
             server.scraped_at = began

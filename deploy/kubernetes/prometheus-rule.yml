@@ -1,0 +1,117 @@
+# Written by make-prometheus-rule.sh. Edit ../prometheus/rules.yml instead.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: memwatch
+spec:
+  groups:
+    # What no single job can know about itself.
+    - name: memwatch-fleet
+      rules:
+        # Without `instance`, so that a service that returns on another port continues the same series.
+        - record: rank:memwatch_running:max
+          expr: max by (run, node, rank) (memwatch_running)
+
+        - alert: MemwatchExporterGone
+          # A job restarts a dead service within seconds, so 2 minutes of silence is more than that. It expires after 15.
+          expr: last_over_time(rank:memwatch_running:max[15m]) == 1 unless rank:memwatch_running:max
+          for: 2m
+          labels:
+            severity: warning
+          annotations:
+            summary: a running job is no longer reported
+            description: >-
+              Rank {{ $labels.rank }} on {{ $labels.node }} was running when it was last scraped, and its end was never
+              seen. The node, or the job's whole cgroup with the service in it, may have been killed.
+            runbook: docs/deployment.md#memwatchexportergone
+
+        - alert: MemwatchJobStalled
+          # 15 minutes outlasts a usual checkpoint, ten steps spare a job of slow steps, and evaluation is progress.
+          expr: |
+            max by (run, node, rank) (
+              time() - memwatch_last_step_timestamp_seconds > 15 * 60
+              unless time() - memwatch_last_step_timestamp_seconds < 10 * memwatch_step_duration_seconds
+              unless changes(memwatch_evaluation_steps_total[15m]) > 0
+            )
+          for: 1m
+          labels:
+            severity: warning
+          annotations:
+            summary: a job is alive but takes no steps
+            description: Rank {{ $labels.rank }} on {{ $labels.node }} took its last step {{ $value | humanizeDuration }} ago.
+            runbook: docs/deployment.md#memwatchjobstalled
+
+        # By kind of memory, since a rank's device number says nothing about its load.
+        - record: rank_memory:memwatch_held_bytes:max
+          expr: |
+            label_replace(max by (run, node, rank) (memwatch_allocated_bytes), "memory", "device", "", "")
+            or label_replace(max by (run, node, rank) (memwatch_host_rss_bytes), "memory", "host", "", "")
+
+        - alert: MemwatchRankOutlier
+          # Half as much again is beyond uneven shards, and 2 GiB beyond rank 0's logging.
+          expr: |
+            rank_memory:memwatch_held_bytes:max
+              > on (run, memory) group_left () 1.5 * quantile by (run, memory) (0.5, rank_memory:memwatch_held_bytes:max)
+              > on (run, memory) group_left () 2 * 2^30 + quantile by (run, memory) (0.5, rank_memory:memwatch_held_bytes:max)
+          for: 10m
+          labels:
+            severity: warning
+          annotations:
+            summary: one rank holds far more memory than its peers
+            description: >-
+              Rank {{ $labels.rank }} on {{ $labels.node }} holds {{ $value | humanize1024 }}B of {{ $labels.memory }}
+              memory, over 1.5 times the run's median.
+            runbook: docs/deployment.md#memwatchrankoutlier
+
+    # The jobs' own alerts, for runs that name no Alertmanager. A run that does is left out, so none arrives twice.
+    - name: memwatch-relay
+      rules:
+        - record: rank_kind:memwatch_alert_relayed:max
+          expr: |
+            max by (run, node, rank, kind, memory, severity) (
+              memwatch_alert_firing unless on (run, node, rank) memwatch_alertmanagers > 0
+            )
+
+        - alert: MemwatchMemoryLeak
+          expr: rank_kind:memwatch_alert_relayed:max{kind="leak"}
+          annotations:
+            summary: memory held between steps keeps growing
+            description: &details >-
+              Rank {{ $labels.rank }} on {{ $labels.node }}, {{ $labels.memory }} memory. `memwatch report` on that node
+              has the figures, the cause and the fix.
+            runbook: docs/alerts.md#memwatchmemoryleak
+
+        - alert: MemwatchShapeSpike
+          expr: rank_kind:memwatch_alert_relayed:max{kind="spike"}
+          annotations:
+            summary: one input shape needs far more than the usual step
+            description: *details
+            runbook: docs/alerts.md#memwatchshapespike
+
+        - alert: MemwatchFragmentation
+          expr: rank_kind:memwatch_alert_relayed:max{kind="fragmentation"}
+          annotations:
+            summary: cached memory is too split to use
+            description: *details
+            runbook: docs/alerts.md#memwatchfragmentation
+
+        - alert: MemwatchNearOOM
+          expr: rank_kind:memwatch_alert_relayed:max{kind="near_oom"}
+          annotations:
+            summary: step peaks are close to the limit
+            description: *details
+            runbook: docs/alerts.md#memwatchnearoom
+
+        - alert: MemwatchOutOfMemory
+          expr: rank_kind:memwatch_alert_relayed:max{kind="oom"}
+          annotations:
+            summary: an allocation failed
+            description: *details
+            runbook: docs/alerts.md#memwatchoutofmemory
+
+        - alert: MemwatchJobKilled
+          expr: rank_kind:memwatch_alert_relayed:max{kind="killed"}
+          annotations:
+            summary: the process vanished without exiting
+            description: *details
+            runbook: docs/alerts.md#memwatchjobkilled
