@@ -58,7 +58,7 @@ def measure(browser, folder):
             loads[name], tab = typical_load(browser, url)
             cpu, resident = (sum(usage.cpu_times()[:2]) - before) / LOADS, usage.memory_info().rss
         file = folder / "page.html"
-        file.write_text(standalone_page(reader.read_run(reader.find_run(settings.dir, name), settings.node)))
+        file.write_text(standalone_page(reader.read_what_opens(reader.find_run(settings.dir, name), settings.node)[0]))
         from_file, file_tab = typical_load(browser, file.as_uri())
         print(f"steps {steps:,}, ranks {ranks}")
         print(f"  live     {first:.2f} s at first, then {loads[name]:.2f} s ({tab:.2f} s of the tab's CPU)", end=", ")

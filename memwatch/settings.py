@@ -115,10 +115,16 @@ _PARSERS = {setting.name: setting.metadata["parse"] for setting in fields(Settin
 
 
 def load_settings(**arguments: object) -> Settings:
-    variables = {name: value for name, value in os.environ.items() if name.startswith(PREFIX) and name != FILE_VARIABLE}
+    variables = {name: value for name, value in os.environ.items() if _is_setting(name, value)}
     file = _find_file()
     values = _parse(_read_file(file), f"{file}: ", file.parent) if file else {}
     return Settings(**values | _parse(variables, "", Path()) | _parse(arguments, "argument ", Path()))
+
+
+def _is_setting(name: str, value: str) -> bool:
+    # Kubernetes gives every pod such variables for a Service whose name begins with memwatch.
+    service_link = value.startswith("tcp://") or re.search(r"_SERVICE_(HOST|PORT)|_PORT_\d+_", name)
+    return name.startswith(PREFIX) and name != FILE_VARIABLE and not (service_link and name != "MEMWATCH_LISTEN")
 
 
 def _find_file() -> Path | None:

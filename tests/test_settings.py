@@ -95,6 +95,13 @@ def test_a_bad_file_is_named(file, content, message):
         load_settings()
 
 
+def test_a_kubernetes_service_named_memwatch_stops_no_job(monkeypatch):
+    before = load_settings()
+    for name, value in (("PORT", "tcp://10.0.0.1:80"), ("SERVICE_HOST", "10.0.0.1"), ("PORT_80_TCP_PROTO", "tcp")):
+        monkeypatch.setenv(f"MEMWATCH_{name}", value)
+    assert load_settings() == before
+
+
 def test_sizes():
     assert [parse_size(text) for text in ("12", "1.5 GB", "2kib", "1TiB")] == [12, 1_500_000_000, 2048, 1 << 40]
 

@@ -232,7 +232,9 @@ def test_stop_leaves_no_hook_and_no_thread():
     memwatch.stop()
     assert nn.Module.__call__ is nn.Module._wrapped_call_impl
     assert not _global_optimizer_post_hooks
-    assert [t.name for t in threading.enumerate() if t.name.startswith("memwatch") and (t.join(5) or t.is_alive())] == []
+    assert [
+        t.name for t in threading.enumerate() if t.name.startswith("memwatch") and (t.join(5) or t.is_alive())
+    ] == []
 
 
 def test_an_error_that_leaves_the_block_is_a_failure():

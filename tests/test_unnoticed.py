@@ -49,7 +49,7 @@ print("random", torch.rand(1), random.random(), np.random.rand())
 saved = io.BytesIO(); torch.save(model, saved)
 print("pickle", len(saved.getvalue()), b"memwatch" in saved.getvalue() + pickle.dumps(optimizer), sorted(vars(model)))
 print("script", torch.jit.script(model.layers).code, torch.fx.symbolic_trace(copy.deepcopy(model.layers)).code)
-print("handlers", [repr(signal.getsignal(n)).split(" at ")[0] for n in signal.valid_signals()], sys.excepthook is sys.__excepthook__)
+print("handlers", [repr(signal.getsignal(n)).split(" at ")[0] for n in signal.valid_signals()], sys.excepthook)
 print("collector", gc.isenabled(), gc.get_threshold(), gc.callbacks, gc.get_freeze_count(), tracemalloc.is_tracing())
 print("cuda", torch.cuda.is_initialized())
 if (child := os.fork()) == 0:
@@ -71,7 +71,8 @@ def layer(number):
     class Broken(nn.Linear):
         pass
     scope = {"torch": torch, "F": nn.functional}
-    exec(f"def forward(self, x):\\n x = F.linear(x, self.weight) + {number}\\n torch._dynamo.graph_break()\\n return x.sin()", scope)
+    body = f"x = F.linear(x, self.weight) + {number}; torch._dynamo.graph_break(); return x.sin()"
+    exec(f"def forward(self, x): {body}", scope)
     Broken.forward = scope["forward"]
     return Broken(4, 4)
 
@@ -103,7 +104,7 @@ for name in ("module", "in place", "fullgraph", "whole step"):
     for _ in range(10):
         step(forward, optimizer, torch.ones(2, 4))
     print(name, counter.frame_count, counter.op_count, next(model.parameters()).sum().item())
-print(dict(torch._dynamo.utils.counters["frames"]))
+print(dict(torch._dynamo.utils.counters["stats"]), dict(torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER))
 print(torch.export.export(plain, (torch.ones(2, 4),)).graph_module.code)
 """
 

@@ -42,7 +42,9 @@ class AlertBook:
 
     def resolve(self, kind: Kind, memory: str, step: int, variant: str | None = None) -> None:
         if alert := self.firing(kind, memory, variant):
-            alert.update({"resolved_step": step, "resolved_at": time.time()})
+            alert.update(
+                {"resolved_step": step, "resolved_at": time.time(), "steps_to_oom": None, "seconds_to_oom": None}
+            )
             self._on_news()
 
     def explain(self, alert: Alert, finding: Finding, headline: str | None) -> None:

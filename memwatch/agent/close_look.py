@@ -72,9 +72,9 @@ class CloseLook:
     def call_ended(self) -> None:
         evaluation = bool(self._shape and self._shape.evaluation)
         if self._sampling and self._host_peak:
-            self._host_peak.sample()
+            self._faults.attempt(_HOST_PEAK, self._host_peak.sample)
             if evaluation and not torch.is_grad_enabled():  # what follows is the next batch's loading
-                self._sampling, self._host_cost = False, self._host_peak.end()
+                self._end_host_peak(evaluation)
         if self._profiling and not evaluation:
             self._faults.attempt(_BREAKDOWN, self._breakdown.forward_ended, self._memories.devices)
 
@@ -84,8 +84,7 @@ class CloseLook:
 
     def end(self, shape: ShapeCost, stepped: bool) -> tuple[Sequence[Reading], int | None, bool]:
         """The devices' readings, the host's cost, and whether they are what this shape usually costs."""
-        if self._sampling and self._host_peak and (above := self._host_peak.end()) is not None:
-            self._host_cost = above if shape.evaluation else above - self._host_peak.kept
+        self._end_host_peak(shape.evaluation)
         self._end_study()
         devices = self._memories.devices
         if self._profiling and stepped:
@@ -99,7 +98,7 @@ class CloseLook:
             (not shape.readings and torch.backends.cudnn.benchmark) if devices else self._segments == 1
         )
         shape.readings += bool(devices) or self._host_cost is not None or _HOST_PEAK in self._faults.reasons
-        self._shape, self._sampling = None, False
+        self._shape = None
         return readings, self._host_cost, not one_off
 
     def close(self) -> None:
@@ -112,6 +111,15 @@ class CloseLook:
     def _begin_host_peak(self) -> None:
         self._host_peak = self._host_peak or HostPeak()
         self._host_peak.begin()
+
+    def _end_host_peak(self, evaluation: bool) -> None:
+        sampling, self._sampling = self._sampling, False
+        if (
+            sampling
+            and self._host_peak
+            and (above := self._faults.attempt(_HOST_PEAK, self._host_peak.end)) is not None
+        ):
+            self._host_cost = above if evaluation else above - self._host_peak.kept
 
     def _end_study(self) -> None:
         if self._studying:

@@ -83,7 +83,7 @@ class Failures:
                 return
             self._count += 1
             post_mortem, finding, leak = self._examiner.conclude(scene, self._judge.leaks, self._judge.spikes.rule)
-            memory, step, inputs = scene.memory, self._judge.steps, scene.shape and scene.shape.as_lists()
+            memory, step, inputs = scene.memory, self._judge.steps, scene.inputs
             if leak:
                 cause = self._judge.leaks.blame(leak[0], leak[1])
                 finding |= Finding(holder=cause["holder"], advice=cause["advice"] or finding["advice"])
@@ -107,7 +107,7 @@ class Failures:
         wanted = format_bytes(scene.requested) if scene.requested else "memory"
         summary = f"a request for {wanted} failed on {scene.memory} in step {scene.step:,}, and the step went on"
         cause = "cuDNN fell back to an engine with a smaller workspace" if scene.convolution else None
-        fields = {"inputs": scene.shape and scene.shape.as_lists(), "convolution": scene.convolution}
+        fields = {"inputs": scene.inputs, "convolution": scene.convolution}
         self._alerts.fire(
             "oom", scene.memory, "info", self._judge.steps, summary, cause=cause, lines=scene.lines, **fields
         )

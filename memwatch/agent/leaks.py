@@ -9,8 +9,16 @@ from memwatch.agent.identity import seconds_left
 from memwatch.agent.memories import Memories
 from memwatch.budget import Budget
 from memwatch.recording.model import Alert, Finding, Severity
-from memwatch.rules.leak import LEAST_GROWTH, WORKERS_LEAST_GROWTH, Forecast, Leak, LeakRule, forecast
-from memwatch.wording import MIB, format_bytes, format_duration
+from memwatch.rules.leak import (
+    LEAST_GROWTH,
+    RESIDENT_LEAST_GROWTH,
+    WORKERS_LEAST_GROWTH,
+    Forecast,
+    Leak,
+    LeakRule,
+    forecast,
+)
+from memwatch.wording import format_bytes, format_duration
 
 if TYPE_CHECKING:
     from memwatch.diagnosis.leak import LeakDiagnosis
@@ -20,7 +28,6 @@ if TYPE_CHECKING:
 Series = Literal["steps", "calls", "resident", "evaluation", "clock"]
 Level = tuple[int, int, int]  # position in the series, bytes, and the size of the inputs
 
-_RESIDENT_LEAST_GROWTH = 256 * MIB
 # An evaluation that collects its outputs, or a job that loads its data, grows for a while and then stops.
 _QUIET_EVALUATION_CALLS = 2000
 _QUIET_CLOCK_SECONDS = 120
@@ -56,7 +63,7 @@ class Leaks:
 
     def step_seconds(self) -> float | None:
         pace = self._paces.get("steps") or self._paces.get("calls")
-        return pace and pace.seconds()
+        return pace.seconds() if pace else None
 
     def observe(self, levels: Mapping[tuple[str, Series], list[Level]], steps: int) -> None:
         if steps != self._steps and ("evaluation" in self._paces or "clock" in self._paces):
@@ -121,7 +128,7 @@ class Leaks:
 
     def _add_rule(self, memory: str, series: Series, position: int) -> LeakRule:
         least = {"host": self._memories.host.least_growth, "workers": WORKERS_LEAST_GROWTH}.get(memory, LEAST_GROWTH)
-        self._rules[memory, series] = rule = LeakRule(_RESIDENT_LEAST_GROWTH if series == "resident" else least)
+        self._rules[memory, series] = rule = LeakRule(RESIDENT_LEAST_GROWTH if series == "resident" else least)
         self._paces.setdefault(series, Pace(position))
         return rule
 
@@ -149,7 +156,10 @@ class Leaks:
             self._fire(memory, series, leak, outlook)
 
     def _fire(self, memory: str, series: Series, leak: Leak, outlook: Forecast) -> Alert:
-        if self._budget and series != "clock" and not self._alerts.firing("leak", memory):
+        if firing := self._alerts.firing("leak", memory):
+            # The rule looks back only so far, so its onset would drift.
+            leak = leak._replace(onset_step=min(leak.onset_step, firing["onset_step"] or leak.onset_step))
+        elif self._budget and series != "clock":
             self._diagnoses.setdefault(memory, None)
         by_steps = series not in ("evaluation", "clock")
         since, unit = {"evaluation": ("in evaluation", "call"), "clock": ("with no steps seen", "s")}.get(

@@ -1,8 +1,11 @@
 """The memories that this process uses (its devices, the host, its workers): their probes, limits and histories."""
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
+
+import torch
 
 from memwatch.agent.faults import Faults
 from memwatch.probes.cgroup import Usage
@@ -11,6 +14,8 @@ from memwatch.probes.host import HostProbe
 from memwatch.recording.history import Trace
 from memwatch.recording.model import Host
 from memwatch.torch_private import allocator
+
+_CUDA = "sampling CUDA"
 
 
 class Memories:
@@ -24,9 +29,11 @@ class Memories:
         self._faults = faults
 
     def find_devices(self) -> None:
-        self._faults.attempt("sampling CUDA", self._find_devices)
+        self._faults.attempt(_CUDA, self._find_devices)
 
     def _find_devices(self) -> None:
+        if torch.cuda.is_initialized() and os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
+            self._faults.turn_off(_CUDA, "with PYTORCH_NO_CUDA_MEMORY_CACHING the allocator keeps no statistics")
         known = {device.index for device in self.devices}
         for index in allocator.devices_in_use():
             if index not in known:

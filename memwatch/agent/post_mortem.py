@@ -21,7 +21,6 @@ from memwatch.budget import Budget
 from memwatch.diagnosis.breakdown import Breakdown
 from memwatch.diagnosis.shape_study import ShapeStudy
 from memwatch.diagnosis.user_code import user_lines
-from memwatch.errors import MemwatchError
 from memwatch.recording import layout
 from memwatch.recording.model import Convolution, Finding, Holding, Line, PostMortem
 from memwatch.recording.ring import Ring
@@ -53,6 +52,10 @@ class Scene(NamedTuple):
     others: int = 0
     convolution: Convolution | None = None
     searching: bool = False  # cudnn.benchmark is trying a new shape's engines
+
+    @property
+    def inputs(self) -> list[list[int]] | None:
+        return self.shape.as_lists() if self.shape else None
 
 
 def is_out_of_memory(error: BaseException | None) -> BaseException | None:
@@ -88,7 +91,8 @@ class Examiner:
         self._memories.find_devices()
         device = self._memories.device(f"cuda:{index}")
         if device is None:
-            raise MemwatchError(f"cuda:{index} is not sampled")
+            return self._scene(f"cuda:{index}", shape, requested, _places_on(self.training_thread), {})
+        device.count_failures()
         allocated, reserved = device.current()
         limit, others = device.limit, 0
         if free is not None:

@@ -30,6 +30,7 @@ from memwatch.recording.ring import Ring
 from memwatch.rules.ending import end
 from memwatch.settings import Settings
 from memwatch.torch_private import allocator
+from memwatch.torch_private.modules import shortcomings
 
 _DIAGNOSIS_SAVINGS = 3.0  # seconds, so that a young job need not wait for its first answer
 _LAST_WRITE_SECONDS = 10
@@ -116,11 +117,15 @@ class Watch:
                 distinct_shapes=judge.spikes.rule.distinct,
                 convolutions=self._faults.attempt("the convolution table", self._study.convolutions) or [],
                 alerts=[alert.copy() for alert in self._alerts.alerts.values()],
-                degraded=[*self._faults.describe(), *filter(None, [self._study.degraded, self._recorder.trouble])],
+                degraded=[
+                    *self._faults.describe(),
+                    *shortcomings(),
+                    *filter(None, [self._study.degraded, self._recorder.trouble]),
+                ],
                 delivery=Delivery(
                     urls=list(settings.alertmanager),
-                    auth_file=settings.alertmanager_auth_file and str(settings.alertmanager_auth_file),
-                    ca_file=settings.alertmanager_ca_file and str(settings.alertmanager_ca_file),
+                    auth_file=str(settings.alertmanager_auth_file or "") or None,
+                    ca_file=str(settings.alertmanager_ca_file or "") or None,
                 ),
                 ring_file=self._ring.path,
                 kill_counter=self._surroundings.kill_counter,

@@ -18,14 +18,15 @@ def demo() -> None:
     from memwatch.cli.report import report
 
     # A demonstration must page nobody.
-    settings = load_settings(run=f"demo-{time.strftime('%H%M%S')}")
-    os.environ |= {"MEMWATCH_RUN": str(settings.run), "MEMWATCH_ALERTMANAGER": ",", "MEMWATCH_DISABLE": "0"}
+    os.environ |= {"MEMWATCH_ALERTMANAGER": ",", "MEMWATCH_DISABLE": "0"}
+    os.environ.setdefault("MEMWATCH_RUN", f"demo-{time.strftime('%H%M%S')}")
+    settings = load_settings()
     print("Training a small model on the CPU for about 20 s. It leaks, and one of its batches is far too long.\n")
     threading.Thread(target=_show_link, args=(settings,), daemon=True).start()
     # Outside the package, where its lines count as the user's code.
     with tempfile.TemporaryDirectory() as folder:
         script = shutil.copy(Path(__file__).with_name("demo_job.py"), Path(folder, "demo.py"))
-        job = Job([str(script)], load_settings())
+        job = Job([str(script)], settings)
         status = job.wait()
         recorded = job.wrap_up(status)
     if recorded:

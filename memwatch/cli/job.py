@@ -47,8 +47,8 @@ class Job:
             self._child = subprocess.Popen(_with_interpreter(command), env=self._environment(), close_fds=False)
         except OSError as error:
             raise MemwatchError(f"cannot run {command[0]}: {error.strerror}") from None
-        for number in self._early_signals:
-            self._child.send_signal(number)
+        for early in self._early_signals:
+            self._child.send_signal(early)
 
     def wait(self) -> int:
         """The exit status, or minus the signal that killed it."""

@@ -6,6 +6,9 @@ from typing import Annotated
 
 import typer
 
+from memwatch.errors import MemwatchError
+from memwatch.recording import layout
+from memwatch.recording.model import Process
 from memwatch.settings import load_settings
 
 
@@ -15,10 +18,17 @@ def report(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")] = None,
 ) -> None:
     """Show one run in full, live or finished."""
-    from memwatch.recording import layout, reader
+    from memwatch.recording import reader
 
     settings = load_settings()
-    processes = reader.read_run(reader.find_run(settings.dir, run), settings.node)
+    processes, errors = reader.read_what_opens(reader.find_run(settings.dir, run), settings.node)
+    if processes:
+        _show(processes, as_json, html)
+    if errors:
+        raise MemwatchError(errors[0] + f" (and {len(errors) - 1} more)" * (len(errors) > 1))
+
+
+def _show(processes: dict[Path, Process], as_json: bool, html: Path | None) -> None:
     if html:
         from memwatch.views.page import standalone_page
 

@@ -65,6 +65,11 @@ class DeviceProbe:
         stats = allocator.stats(self.index)
         return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["current"]
 
+    def count_failures(self) -> None:
+        """For a step that may never end."""
+        stats = allocator.stats(self.index)
+        self.latest = self.latest._replace(retries=stats["num_alloc_retries"], ooms=stats["num_ooms"])
+
     def set_driver_view(self, driver: "DriverView", reserved: int) -> None:
         """`reserved` is torch's at the same moment."""
         self.driver = driver

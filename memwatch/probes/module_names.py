@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from memwatch.torch_private.convolution import own_weight, submodules
+from memwatch.torch_private.convolution import own_weight
+from memwatch.torch_private.modules import submodules
 
 _LONGEST_NAME = 120
 

@@ -1,7 +1,8 @@
 """Where things lie under MEMWATCH_DIR, and the file operations that every side shares.
 
 runs/RUN/RANK.ATTEMPT/   process.json, history.json, alive.lock, and after an OOM a snapshot for PyTorch's viewer
-nodes/NODE/              service.lock, service.json, targets.json, and watched/: links to the processes to serve
+nodes/NODE/              service.lock, service.json, and watched/: links to the processes to serve
+targets/NODE.json        the service's address, for Prometheus's file discovery
 """
 
 import errno

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -106,9 +106,18 @@ def find_run(root: Path, name: str | None) -> Path:
     raise MemwatchError(f"no run named {name!r} in {root}; `memwatch status` lists the runs")
 
 
-def read_run(run: Path, node: str) -> dict[Path, Process]:
-    """By folder."""
-    processes = {folder: read_process(folder, node) for folder in process_folders(run)}
+def read_what_opens(run: Path, node: str) -> tuple[dict[Path, Process], list[str]]:
+    """The run's processes by folder, and a line for each that cannot be read."""
+    processes, errors = {}, []
+    for folder in process_folders(run):
+        try:
+            processes[folder] = read_process(folder, node)
+        except MemwatchError as error:
+            errors.append(str(error))
+    return in_order(processes), errors
+
+
+def in_order(processes: dict[Path, Process]) -> dict[Path, Process]:
     return dict(sorted(processes.items(), key=lambda item: report_order(item[1])))
 
 
@@ -133,7 +142,7 @@ def _content(path: Path) -> bytes:
         raise MemwatchError(f"{path}: {error.strerror}") from None
 
 
-def _decode(path: Path, content: bytes, kind: type[T] | Any) -> T:
+def _decode(path: Path, content: bytes, kind: type[T]) -> T:
     try:
         decoded: T = msgspec.json.decode(content, type=kind)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:

@@ -1,6 +1,6 @@
 """What a process's end says about memory. Used by the job as it exits, and by readers after it has vanished."""
 
-from memwatch.recording.model import EVENT_SECONDS, Alert, PostMortem, Process, Status, new_alert
+from memwatch.recording.model import EVENT_SECONDS, Alert, PostMortem, Process, Severity, Status, new_alert
 from memwatch.wording import format_bytes, format_inputs
 
 
@@ -30,7 +30,7 @@ def end_vanished(process: Process, stop_requested: bool, oom_killed: bool) -> No
     if flight:
         place = f"in step {flight['step']:,} ({flight['phase']}, input {format_inputs(flight['inputs'])})"
     how = "was killed by the kernel for lack of memory" if oom_killed else "vanished without exiting"
-    severity = "critical" if oom_killed or trouble else "info"
+    severity: Severity = "critical" if oom_killed or trouble else "info"
     killed = new_alert("killed", "host", severity, process["steps"], process["updated_at"], f"the job {how} {place}")
     killed["inputs"] = flight["inputs"] if flight else None
     if trouble:
@@ -44,7 +44,7 @@ def end_vanished(process: Process, stop_requested: bool, oom_killed: bool) -> No
 
 
 def describe_failure(memory: str, post_mortem: PostMortem, inputs: list[list[int]] | None) -> str:
-    during = ", ".join(filter(None, [post_mortem["phase"], inputs and f"input {format_inputs(inputs)}"]))
+    during = ", ".join(filter(None, [post_mortem["phase"], f"input {format_inputs(inputs)}" if inputs else None]))
     text = f"out of memory on {memory} in step {post_mortem['step']:,}" + (f" ({during})" if during else "")
     if post_mortem["requested_bytes"] is not None:
         text += f": {format_bytes(post_mortem['requested_bytes'])} requested"

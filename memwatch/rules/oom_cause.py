@@ -60,7 +60,7 @@ def sudden_leak(levels: Sequence[tuple[int, int]]) -> Leak | None:
 def _predicted_cost(shape: ShapeCost | None, completed: list[ShapeCost]) -> int | None:
     """From the completed shape nearest in size, in proportion."""
     if shape is None or shape.cost is not None:
-        return shape and shape.cost
+        return shape.cost if shape else None
     alike = [other for other in completed if other.evaluation == shape.evaluation and other.size]
     nearest = min(alike, key=lambda other: abs(other.size - shape.size), default=None)
-    return nearest and round((nearest.cost or 0) * shape.size / nearest.size)
+    return round((nearest.cost or 0) * shape.size / nearest.size) if nearest else None

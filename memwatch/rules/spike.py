@@ -13,7 +13,7 @@ OUTLIER_RATIO = 3  # over the usual step
 GAP_RATIO = 2  # over the dearest ordinary shape, so that the top of a continuous range is no outlier
 CLIFF_RATIO = 2.5  # over what a neighbour predicts
 RARE_SHARE = 0.3  # a dearer shape that comes more often than this is how the job runs
-SETTLING_STEPS = 16  # before which there is no usual step
+SETTLING_STEPS = 64  # before which there is no usual step
 PATIENCE_STEPS = 12  # to tell an outlier from the start of a dearer phase
 MOST_TRACKED = 1024
 _RECENT_STEPS = 128
@@ -92,7 +92,7 @@ class SpikeRule:
     def review(self, final: bool = False) -> bool:
         """Judges the suspects that are due, or all of them if the job is ending. True if `spikes` changed."""
         self._next_review = self._ticks + (PATIENCE_STEPS if self._suspects else _RECENT_STEPS)
-        if len(self._recent) < (2 if final else SETTLING_STEPS // 2):
+        if len(self._recent) < (2 if final else PATIENCE_STEPS):
             return False
         self.usual = sorted(self._recent)[(len(self._recent) - 1) // 2]
         due = [shape for shape, tick in self._suspects.items() if final or tick <= self._ticks]

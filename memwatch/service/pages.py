@@ -46,12 +46,12 @@ class Pages:
         if environ["PATH_INFO"] != "/":
             return HTTPStatus.NOT_FOUND, "There is no such page; the runs are listed at /.\n"
         # Imported only now: a service that nobody looks at stays small.
-        from memwatch.views import overview, page, report
+        from memwatch.views import overview, page
 
         settings = self._settings
         if "run" not in query:
             return HTTPStatus.OK, page.list_page(*overview.read_overview(settings, LISTED_RUNS), self._link)
-        processes, errors = report.read_what_opens(layout.run_folder(settings.dir, query["run"]), settings.node)
+        processes, errors = reader.read_what_opens(layout.run_folder(settings.dir, query["run"]), settings.node)
         if not processes:
             return HTTPStatus.NOT_FOUND, f"{errors[0] if errors else 'No run of this name is recorded.'}\n"
         return HTTPStatus.OK, page.live_page(processes, query.get("process"), errors, self._link)

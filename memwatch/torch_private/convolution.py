@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from types import FrameType
 from typing import Any
@@ -77,18 +77,6 @@ def backend_name(input: torch.Tensor, weight: torch.Tensor, geometry: Sequence[A
 
 def called_module(frame: FrameType) -> nn.Module | None:
     return frame.f_locals["self"] if frame.f_code is MODULE_CALL else None
-
-
-def submodules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Like `named_modules`, which a user's class may override. The wrapper of torch.compile adds nothing to a path."""
-    seen, waiting = {id(module)}, deque([(path, module)])
-    while waiting:
-        path, module = waiting.popleft()
-        yield path, module
-        for name, child in list(vars(module).get("_modules", {}).items()):
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                waiting.append((path if name == "_orig_mod" else f"{path}.{name}".lstrip("."), child))
 
 
 def own_weight(module: nn.Module) -> torch.Tensor | None:

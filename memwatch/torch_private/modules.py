@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections import UserDict
+from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, wraps
 from itertools import islice
@@ -28,8 +28,16 @@ _function_mode_is_on = _C._is_torch_function_mode_enabled
 def hide_from_dynamo(function: Callable[..., Any], callees_too: bool = True) -> None:
     """Keeps `torch.compile` from compiling our code when a graph break runs it inside a compiled region."""
     frames = _C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        return
     skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees_too else usual))
+
+
+def shortcomings() -> list[str]:
+    if hasattr(_C._dynamo.eval_frame, "set_code_exec_strategy"):
+        return []
+    return ["this torch cannot hide memwatch from torch.compile, which may compile more often"]
 
 
 def compiled_frames() -> int:
@@ -42,16 +50,22 @@ def in_backward() -> bool:
     return bool(_graph_task() != -1)
 
 
-def own_parameters(model: Module) -> Iterator[Tensor]:
-    """Like `parameters()`, which a subclass may override with code of its own."""
-    seen, waiting = {id(model)}, [model]
+def submodules(module: Module, path: str = "") -> Iterator[tuple[str, Module]]:
+    """Like `named_modules`, which a user's class may override. The wrapper of torch.compile adds nothing to a path."""
+    seen, waiting = {id(module)}, deque([(path, module)])
     while waiting:
-        attributes = vars(waiting.pop())
-        yield from (value for _, value in attributes.get("_parameters", {}).items() if value is not None)
-        for _, child in attributes.get("_modules", {}).items():
+        path, module = waiting.popleft()
+        yield path, module
+        for name, child in list(vars(module).get("_modules", {}).items()):
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
-                waiting.append(child)
+                waiting.append((path if name == "_orig_mod" else f"{path}.{name}".lstrip("."), child))
+
+
+def own_parameters(model: Module) -> Iterator[Tensor]:
+    """Like `parameters`, and as `submodules` is to `named_modules`."""
+    for _, module in submodules(model):
+        yield from (value for _, value in vars(module).get("_parameters", {}).items() if value is not None)
 
 
 class ModelCalls:
@@ -97,14 +111,14 @@ class ModelCalls:
             nonlocal busy, stopped
             busy = stopped = True  # for whoever has wrapped or kept our wrapper since
             if Module.__call__ is call:
-                Module.__call__ = original
+                Module.__call__ = original  # type: ignore[method-assign]
 
         hide_from_dynamo(call, callees_too=False)
         for ours in (is_model_call, before, after):
             hide_from_dynamo(ours)
         hide_from_dynamo(is_dynamo_compiling)
         self.remove = remove
-        Module.__call__ = call
+        Module.__call__ = call  # type: ignore[method-assign]
 
     def _is_model_call(self, module: Module) -> bool:
         key = id(module)
@@ -145,10 +159,11 @@ def input_shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
             if not waiting or len(found) == MOST_INPUTS:
                 break
             value = waiting.pop()
-            if issubclass(type(value), Tensor):
+            kind: type = type(value)
+            if issubclass(kind, Tensor):
                 if not value.is_nested:  # whose sizes are not plain numbers
                     found.append(value.shape)
-            elif members := _members_of(type(value)):
+            elif members := _members_of(kind):
                 waiting += [*islice(members(value), MOST_INPUTS)][::-1]
     return tuple(found)
 

@@ -1,9 +1,7 @@
 """The runs at a glance, for `memwatch status` and the page's list."""
 
-from pathlib import Path
 from typing import TypedDict
 
-from memwatch.errors import MemwatchError
 from memwatch.recording import layout, reader
 from memwatch.recording.model import SEVERITIES, Kind, Process, Severity, Status
 from memwatch.settings import Settings
@@ -36,11 +34,13 @@ def read_overview(settings: Settings, last: int) -> tuple[list[RunSummary], list
     """The latest runs and this node's live ones, and a line for each recording that cannot be read."""
     links = layout.watched_folder(settings.dir, settings.node).glob("*")
     live = {link.resolve().parent.name for link in links if layout.is_locked(link / layout.ALIVE_LOCK)}
-    summaries, errors = [], []
+    summaries: list[RunSummary] = []
+    errors: list[str] = []
     for number, run in enumerate(reader.run_folders(settings.dir)):
         if number < last or run.name in live:
-            processes = _read_what_opens(run, settings.node, errors)
-            summaries += [summarise(processes)] if processes else []
+            processes, unreadable = reader.read_what_opens(run, settings.node)
+            summaries += [summarise(list(processes.values()))] if processes else []
+            errors += unreadable
     return summaries, errors
 
 
@@ -72,13 +72,3 @@ def summarise(processes: list[Process]) -> RunSummary:
         limit_bytes=limit,
         alerts=sorted(alerts, key=lambda alert: -SEVERITIES.index(alert["severity"])),
     )
-
-
-def _read_what_opens(run: Path, node: str, errors: list[str]) -> list[Process]:
-    processes = []
-    for folder in reader.process_folders(run):
-        try:
-            processes.append(reader.read_process(folder, node))
-        except MemwatchError as error:
-            errors.append(str(error))
-    return processes

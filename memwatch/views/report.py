@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from memwatch.errors import MemwatchError
 from memwatch.recording import layout, reader
 from memwatch.recording.model import Process
 from memwatch.settings import Settings
@@ -38,25 +37,10 @@ class Report(dict[str, Any]):
 def own_report(own: Process, settings: Settings) -> dict[str, Any]:
     """From inside a job: its own figures are the freshest, and no other recording may fail it."""
     run = layout.run_folder(settings.dir, own["run"])
-    processes, _ = read_what_opens(run, settings.node)
+    processes, _ = reader.read_what_opens(run, settings.node)
     # Before its first write it has no folder, and the one for its rank may be an earlier attempt's.
     folder = next((folder for folder, process in processes.items() if process["id"] == own["id"]), run / own["id"])
-    processes = _in_order(processes | {folder: json.loads(json.dumps(own))})
+    processes = reader.in_order(processes | {folder: json.loads(json.dumps(own))})
     report = Report(run_report(own["run"], processes.values()))
     report.drawn_from = processes, folder
     return report
-
-
-def read_what_opens(run: Path, node: str) -> tuple[dict[Path, Process], list[str]]:
-    """The run's processes by folder, and a line for each that cannot be read."""
-    processes, errors = {}, []
-    for folder in reader.process_folders(run):
-        try:
-            processes[folder] = reader.read_process(folder, node)
-        except MemwatchError as error:
-            errors.append(str(error))
-    return _in_order(processes), errors
-
-
-def _in_order(processes: dict[Path, Process]) -> dict[Path, Process]:
-    return dict(sorted(processes.items(), key=lambda item: reader.report_order(item[1])))

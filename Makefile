@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+TOOLS := $(abspath $(VENV))/tools
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+DEBIAN := prometheus prometheus-alertmanager chromium gcc libc6-dev git openssl shellcheck systemd
+export PATH := $(BIN):$(PATH):$(TOOLS)/bin
+
+.PHONY: demo test test-tools bench
+
+demo: $(VENV)/installed
+	$(BIN)/memwatch demo
+
+test: $(VENV)/installed-test test-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2 --dist worksteal -rs
+
+# Compose comes from conda-forge, because Debian 12's is too old. Without micromamba its one test is skipped.
+test-tools:
+	dpkg -s $(DEBIAN) >/dev/null 2>&1 || { $(SUDO) apt-get update && \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $(DEBIAN); }
+	test -x $(TOOLS)/bin/docker-compose || ! command -v micromamba >/dev/null || \
+		micromamba create -q -y -p $(TOOLS) -c conda-forge docker-compose
+
+# The peers get an environment of their own, which borrows torch from the tests'.
+bench: $(VENV)/installed-test
+	$(PYTHON) -m venv $(VENV)/peers
+	echo "import site; site.addsitedir('$$(echo $(abspath $(VENV))/lib/python*/site-packages)')" \
+		> $$(echo $(VENV)/peers/lib/python*/site-packages)/tests.pth
+	$(VENV)/peers/bin/pip install -q traceml-ai==0.5.0 stormlog==0.4.3
+	$(VENV)/peers/bin/python benchmarks/step_cost.py
+	CUDASIM_PYTHON=$(BIN)/python tests/cudasim/run -- $(VENV)/peers/bin/python benchmarks/step_cost.py --device cuda
+	$(BIN)/python benchmarks/footprint.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+$(VENV)/installed-test: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[test]'
+	touch $@

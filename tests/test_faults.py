@@ -1,0 +1,191 @@
+"""Whatever goes wrong on our side, the job computes the same and its alerts reach its log."""
+
+import contextlib
+import logging
+import shutil
+import subprocess
+import time
+
+import pytest
+import torch
+from jobs import needs_cudasim, wait_for, watch
+from torch import nn
+
+import memwatch
+from memwatch.agent import agent, leaks
+from memwatch.recording import reader
+from memwatch.settings import load_settings
+
+
+def train(steps=200, each_step=lambda step: None):
+    """A job with a leak and a spike. Returns its weights."""
+    torch.manual_seed(0)
+    model, kept = nn.Sequential(nn.Conv1d(1, 64, 1), nn.Dropout(), nn.Conv1d(64, 1, 1)), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(steps):
+        model(torch.rand(1, 1, 150_000 if step == 30 else 8)).mean().backward()
+        optimizer.step()
+        kept.append(torch.ones(200_000))
+        each_step(step)
+        time.sleep(0.002)
+    return [parameter.tolist() for parameter in model.parameters()]
+
+
+@pytest.fixture(scope="module")
+def unwatched():
+    return train()
+
+
+def watched(**options):
+    with memwatch.start():
+        weights = train(**options)
+    return weights, memwatch.report()["processes"][0]
+
+
+def fail(*args, **kwargs):
+    raise RuntimeError("injected")
+
+
+@pytest.mark.parametrize(
+    ("target", "still_alerts"),
+    [
+        ("probes.host.HostProbe.read", ""),
+        ("probes.host_peak.HostPeak.begin", "leak"),
+        ("probes.host_peak.HostPeak.end", "leak"),
+        ("probes.cgroup.HostLimit.usage", "leak spike"),
+        ("probes.workers.WorkersProbe.read", "leak spike"),
+        ("probes.convolutions.ConvolutionProbe.start", "leak spike"),
+        ("torch_private.allocator.devices_in_use", "leak spike"),
+        ("rules.leak.LeakRule.observe", "spike"),
+        ("rules.spike.SpikeRule.observe", "leak"),
+        ("rules.pressure.NearLimitRule.observe", "leak spike"),
+        ("diagnosis.leak.LeakDiagnosis.advance", "leak spike"),
+        ("diagnosis.shape_study.ShapeStudy.explain", "leak spike"),
+        ("diagnosis.breakdown.Breakdown.segment_ended", "leak spike"),
+        ("recording.writer.Writer.write", "leak spike"),
+        ("agent.steps.StepFinder.optimizer_stepped", ""),
+    ],
+)
+def test_a_bug_turns_off_one_part_and_is_logged_once(monkeypatch, caplog, unwatched, target, still_alerts):
+    monkeypatch.setattr(f"memwatch.{target}", fail)
+    weights, process = watched()
+    assert weights == unwatched
+    assert sorted(alert["kind"] for alert in process["alerts"]) == still_alerts.split()
+    complaints = [message for message in caplog.messages if "injected" in message]
+    assert len(complaints) == len(set(complaints)) == sum(" is off" in note for note in process["degraded"]) >= 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (torch._C._dynamo.eval_frame, "set_code_exec_strategy"),
+        (nn.Module, "_wrapped_call_impl"),
+        (torch.library, "get_kernel"),
+    ],
+)
+def test_a_missing_torch_name_leaves_the_alerts(monkeypatch, unwatched, owner, name):
+    monkeypatch.delattr(owner, name, raising=False)
+    weights, process = watched()
+    assert weights == unwatched and {alert["kind"] for alert in process["alerts"]} == {"leak", "spike"}
+
+
+def test_a_logging_handler_that_raises_does_not_reach_the_job(unwatched, monkeypatch):
+    handler = logging.Handler()
+    handler.emit = fail
+    monkeypatch.setattr(logging.getLogger("memwatch"), "handlers", [handler])
+    weights, process = watched()
+    assert weights == unwatched and len(process["alerts"]) == 2
+
+
+def recorded():
+    settings = load_settings()
+    with contextlib.suppress(memwatch.MemwatchError):
+        return list(reader.read_what_opens(reader.find_run(settings.dir, None), settings.node)[0].values())
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    folder = tmp_path / "state"
+    folder.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder], capture_output=True).returncode:
+        pytest.skip("mounting a tmpfs is not permitted")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.mark.parametrize("fault", ["full", "read-only"])
+def test_a_bad_disk_is_logged_once_and_recording_resumes(small_disk, caplog, unwatched, fault):
+    def meddle(step):
+        if step == 5:
+            wait_for(recorded)
+            with contextlib.suppress(OSError):
+                (small_disk / "filler").write_bytes(bytes(2 << 20 if fault == "full" else 0))
+            if fault == "read-only":  # a remount is refused while files are open for writing
+                subprocess.run(["mount", "--bind", "-o", "ro", small_disk, small_disk], check=True)
+        if step == 199:
+            wait_for(lambda: "recording is failing" in caplog.text)
+            if fault == "read-only":
+                subprocess.run(["umount", "--lazy", small_disk], check=True)
+            (small_disk / "filler").unlink()
+
+    assert watched(each_step=meddle)[0] == unwatched
+    assert caplog.text.count("recording is failing") == caplog.text.count("memwatch: leak on host") == 1
+    assert [(process["status"], len(process["alerts"])) for process in recorded()] == [("finished", 2)]
+
+
+def test_a_folder_deleted_mid_run_comes_back_whole(tmp_path, unwatched):
+    def delete(step):
+        if step == 150:
+            wait_for(recorded)
+            shutil.rmtree((tmp_path / "state").rename(tmp_path / "deleted"))
+
+    assert watched(each_step=delete)[0] == unwatched
+    assert [(process["status"], process["steps"], len(process["alerts"])) for process in recorded()] == [
+        ("finished", 200, 2)
+    ]
+
+
+@pytest.mark.parametrize("jump", [-86400, 86400])
+def test_a_clock_that_steps_changes_no_verdict(monkeypatch, jump):
+    real = time.time
+    _, process = watched(each_step=lambda step: step == 60 and monkeypatch.setattr(time, "time", lambda: real() + jump))
+    assert {alert["kind"] for alert in process["alerts"]} == {"leak", "spike"} and 0 < process["step_seconds"] < 5
+
+
+def test_a_job_with_no_model_is_judged_by_the_clock(monkeypatch):
+    monkeypatch.setattr(agent, "CLOCK_SECONDS", 0.01)
+    monkeypatch.setattr(leaks, "_QUIET_CLOCK_SECONDS", 0)
+    real, kept = time.monotonic, []
+    with memwatch.start():
+        wait_for(recorded)
+        surroundings = memwatch.agent.session._running.watch._surroundings
+        for second in range(200):  # the background thread's readings, without the wait between them
+            kept.append(torch.ones(200_000))
+            monkeypatch.setattr(time, "monotonic", lambda second=second: real() + second)
+            surroundings.read_by_the_clock()
+        (alert,) = memwatch.report()["processes"][0]["alerts"]
+    assert "leak on host with no steps seen" in alert["summary"] and alert["severity"] == "info"
+
+
+@needs_cudasim
+@pytest.mark.parametrize(
+    "sabotage",
+    [
+        "sys.modules['pynvml'] = None",
+        "pynvml.nvmlDeviceGetMemoryInfo = lambda handle: pynvml._nvmlCheckReturn(pynvml.NVML_ERROR_GPU_IS_LOST)",
+        "pynvml.nvmlInit = lambda: time.sleep(9999)",
+    ],
+    ids=["missing", "failing", "hanging"],
+)
+def test_without_nvml_the_allocator_is_still_watched(tmp_path, sabotage):
+    source = f"""
+        import sys, time, pynvml, torch
+        {sabotage}
+        model, kept = torch.nn.Linear(4, 4).cuda(), []
+        for _ in range(300):
+            kept.append(model(torch.ones(100_000, 4, device="cuda")))
+            time.sleep(0.002)
+    """
+    (process,), done = watch(tmp_path, source, sim=[])
+    assert [(alert["kind"], alert["memory"]) for alert in process["alerts"]] == [("leak", "cuda:0")]
+    assert process["devices"][0]["free_bytes"] is None and done.stderr.count("NVML is off") == 1

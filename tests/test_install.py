@@ -1,0 +1,47 @@
+"""memwatch as a newcomer gets it: installed elsewhere, and run outside the checkout."""
+
+import json
+import shutil
+import site
+import sys
+
+import pytest
+from jobs import TESTS, run
+
+
+def install(folder, requirement):
+    """Into a new environment that borrows the libraries, but not the checkout's editable install."""
+    run([sys.executable, "-m", "venv", "--without-pip", folder])
+    (packages,) = folder.glob("lib/*/site-packages")
+    run([sys.executable, "-m", "pip", "--python", folder / "bin" / "python", "install", "--no-deps", requirement])
+    (packages / "libraries.pth").write_text(site.getsitepackages()[0])
+    where = run([folder / "bin" / "python", "-c", "import memwatch; print(memwatch.__file__)"], cwd=folder).stdout
+    assert where.startswith(str(packages))
+    return folder / "bin" / "memwatch"
+
+
+@pytest.fixture
+def source(tmp_path):
+    copy = tmp_path / "source"
+    shutil.copytree(TESTS.parent / "memwatch", copy / "memwatch")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(TESTS.parent / name, copy)
+    return copy
+
+
+def test_from_a_wheel_the_demo_catches_its_leak_and_its_spike(tmp_path, source):
+    run([sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source])
+    memwatch = install(tmp_path / "env", next(tmp_path.glob("memwatch-*-py3-none-any.whl")))
+    done = run([memwatch, "demo"], cwd=tmp_path)
+    assert "trainer.history" in done.stdout and "input 16x900 needs" in done.stdout
+    report = json.loads(run([memwatch, "report", "--json", "--html", "run.html"], cwd=tmp_path).stdout)
+    alerts = report["processes"][0]["alerts"]
+    assert sorted((alert["kind"], alert["resolved_step"]) for alert in alerts) == [("leak", None), ("spike", None)]
+    assert "trainer.history" in (tmp_path / "run.html").read_text()
+
+
+def test_from_a_git_url(tmp_path, source):
+    for arguments in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m."]):
+        run(["git", *arguments], cwd=source)
+    memwatch = install(tmp_path / "env", f"git+file://{source}")
+    assert run([memwatch, "--version"], cwd=tmp_path).stdout.startswith("memwatch 0.")

@@ -1,0 +1,117 @@
+"""`memwatch run`, `status`, `report` and `demo` as commands."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+from jobs import run, wait_for, watch, write_script
+
+LOOP = """
+import os, sys, time, torch
+model, kept = torch.nn.Linear(4, 4), []
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+def train(steps, leak=0):
+    for _ in range(steps):
+        model(torch.ones(2, 4)).sum().backward()
+        optimizer.step()
+        kept.append(torch.ones(leak))
+        time.sleep(0.002)
+"""
+
+
+def test_arguments_streams_and_the_exit_status_pass_through():
+    script = "import sys; print(sys.argv[1:], sys.stdin.read(), [p for p in sys.path if 'boot' in p]); sys.exit(9)"
+    command = ["memwatch", "run", "python", "-c", script, "--report", "--help", "a b"]
+    done = subprocess.run(command, input="typed", capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (9, "['--report', '--help', 'a b'] typed []\n")
+    assert "no process of this job called a model" in done.stderr
+
+
+def test_the_jobs_own_sitecustomize_still_runs(tmp_path):
+    write_script(tmp_path, "print('mine')", "sitecustomize.py")
+    script = write_script(tmp_path, "import sitecustomize; print(sitecustomize.__file__)")
+    done = run(["memwatch", "run", script], env={"PYTHONPATH": str(tmp_path)})
+    assert done.stdout.split()[-1] == str(tmp_path / "sitecustomize.py")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "message"),
+    [
+        (["run", "no-such-program"], {}, "cannot run no-such-program: No such file"),
+        (["run", "missing.py"], {}, "cannot run missing.py: no such file"),
+        (["run", "--fail-on", "leaks", "true"], {}, "unknown kind 'leaks'"),
+        (["run", "--report", "/no/such/folder/r.json", "true"], {}, "--report: cannot write"),
+        (["run", "true"], {"MEMWATCH_SERV": "0"}, "did you mean MEMWATCH_SERVE?"),
+        (["report", "../nope"], {}, "no run named '../nope'"),
+        (["report"], {}, "no run is recorded"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, env, message):
+    done = run(["memwatch", *arguments], env=env, check=False)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1) and message in done.stderr
+
+
+def test_fail_on_gates_on_unresolved_alerts_and_the_views_agree(tmp_path):
+    name = "[bold]<b>é $(x) 'run'"
+    script = write_script(tmp_path, LOOP + "train(300, leak=100_000)")
+    done = run(["memwatch", "run", "--fail-on", "Leak, spike", script], env={"MEMWATCH_RUN": name}, check=False)
+    assert done.returncode == 3 and "--fail-on leak: leak on host" in done.stderr
+    report = json.loads(run(["memwatch", "report", name, "--json"]).stdout)
+    (process,) = report["processes"]
+    assert (report["format"], report["run"], process["status"], process["steps"]) == (1, name, "finished", 300)
+    assert process["alerts"][0]["bytes_per_step"] == pytest.approx(400_000, rel=0.1)
+    text = run(["memwatch", "report"]).stdout
+    assert name in text and process["alerts"][0]["summary"] in text and "kept.append(torch.ones(leak))" in text
+    assert name in run(["memwatch", "status"]).stdout
+    (listed,) = json.loads(run(["memwatch", "status", "--json"]).stdout)["runs"]
+    assert (listed["steps"], listed["alerts"][0]["kind"]) == (300, "leak")
+
+
+def test_a_gate_that_watched_nothing_does_not_pass():
+    assert run(["memwatch", "run", "--fail-on", "any", "true"], check=False).returncode == 3
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "returncode", "alerts"),
+    [
+        ("raise ValueError", "failed", 1, []),
+        ("time.sleep(0.5); os._exit(0)", "finished", 0, []),
+        ("time.sleep(0.5); model(torch.ones(9, 4)); os.kill(os.getpid(), 9)", "killed", -9, ["killed"]),
+    ],
+)
+def test_endings(tmp_path, ending, status, returncode, alerts):
+    (process,), done = watch(tmp_path, LOOP + f"train(20); {ending}", check=False)
+    assert (process["status"], done.returncode, process["steps"]) == (status, returncode, 20)
+    assert [alert["kind"] for alert in process["alerts"]] == alerts
+    assert ("vanished without exiting in step 21 (backward, input 9x4)" in done.stderr) == bool(alerts)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_stop_that_was_asked_for_during_a_diagnosis_is_no_kill(tmp_path, number):
+    script, log = write_script(tmp_path, LOOP + "train(10**6, leak=100_000)"), tmp_path / "log"
+    with log.open("w") as stderr:
+        job = subprocess.Popen(
+            ["memwatch", "run", "--report", tmp_path / "report.json", script],
+            stderr=stderr,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+    try:
+        wait_for(lambda: "leak on host" in log.read_text())
+        job.send_signal(number)
+        assert job.wait(60) == -number
+    finally:
+        if job.poll() is None:
+            os.killpg(job.pid, signal.SIGKILL)
+    (process,) = json.loads((tmp_path / "report.json").read_text())["processes"]
+    assert process["status"] == "terminated" and "killed" not in [alert["kind"] for alert in process["alerts"]]
+
+
+def test_disabled_it_records_nothing(tmp_path):
+    source = (
+        LOOP + "import memwatch; memwatch.start(); train(2); memwatch.step(); print(memwatch.report()['processes'])"
+    )
+    processes, done = watch(tmp_path, source, env={"MEMWATCH_DISABLE": "1"})
+    assert (processes, done.stdout, done.stderr) == ([], "[]\n", "") and not (tmp_path / "state").exists()
