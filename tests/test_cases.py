@@ -17,5 +17,5 @@ EVERY_CASE = [
 def test_case(script, case):
     process, status = score_cases.run_case(script, case, real=False)
     checks = score_cases.judge(process, status, script, case)
-    assert [check for check, holds in checks.items() if not holds] == [], process and process["alerts"]
+    assert [check for check, holds in checks.items() if not holds] == [], json.dumps(process and process["alerts"])
     assert (process["steps"], process["degraded"]) == (case["steps"], [])

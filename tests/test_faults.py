@@ -152,6 +152,17 @@ def test_a_clock_that_steps_changes_no_verdict(monkeypatch, jump):
     assert {alert["kind"] for alert in process["alerts"]} == {"leak", "spike"} and 0 < process["step_seconds"] < 5
 
 
+@pytest.mark.parametrize("calls", [191, 192, 193])
+def test_what_a_job_frees_as_it_ends_resolves_no_leak(calls):
+    model, kept = nn.Linear(1, 50_000), []
+    with memwatch.start(), torch.no_grad():
+        for _ in range(calls):
+            kept.append(model(torch.ones(4, 1)))
+            time.sleep(0.003)
+        kept.clear()
+    assert [alert["resolved_step"] for alert in memwatch.report()["processes"][0]["alerts"]] == [None]
+
+
 def test_a_job_with_no_model_is_judged_by_the_clock(monkeypatch):
     monkeypatch.setattr(agent, "CLOCK_SECONDS", 0.01)
     monkeypatch.setattr(leaks, "_QUIET_CLOCK_SECONDS", 0)

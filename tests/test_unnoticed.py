@@ -35,6 +35,7 @@ class Net(nn.Module):
 torch.manual_seed(0); random.seed(0); np.random.seed(0)
 model, kept, nosy = Net(), [], Nosy()
 optimizer = torch.optim.Adam(model.parameters())
+gc.disable()  # so that a cycle of ours would keep what it holds
 for step, batch in enumerate(torch.utils.data.DataLoader(Noise(), 4, shuffle=True, num_workers=1)):
     batch = batch.repeat(200, 1, 1, 1) if step % 100 == 50 else batch
     loss = model(batch, nosy).square().mean()
@@ -48,14 +49,13 @@ print("weights", digest(b"".join(p.detach().numpy().tobytes() for p in model.par
 print("random", torch.rand(1), random.random(), np.random.rand())
 saved = io.BytesIO(); torch.save(model, saved)
 print("pickle", len(saved.getvalue()), b"memwatch" in saved.getvalue() + pickle.dumps(optimizer), sorted(vars(model)))
-print("script", torch.jit.script(model.layers).code, torch.fx.symbolic_trace(copy.deepcopy(model.layers)).code)
+print("script", [trace(copy.deepcopy(model.layers)).code for trace in (torch.jit.script, torch.fx.symbolic_trace)])
 print("handlers", [repr(signal.getsignal(n)).split(" at ")[0] for n in signal.valid_signals()], sys.excepthook)
 print("collector", gc.isenabled(), gc.get_threshold(), gc.callbacks, gc.get_freeze_count(), tracemalloc.is_tracing())
 print("cuda", torch.cuda.is_initialized())
 if (child := os.fork()) == 0:
     model(torch.ones(1, 1, 8, 8)); os._exit(7)
 print("fork", os.waitstatus_to_exitcode(os.wait()[1]))
-gc.disable()
 references = [weakref.ref(x) for x in (model, model.layers[0], batch, kept[0], kept[-1])]
 del model, batch, kept, loss
 print("alive", [reference() is not None for reference in references])
@@ -144,6 +144,22 @@ def test_a_job_is_the_same_even_while_it_is_diagnosed(tmp_path):
     causes = {alert["kind"]: alert["holder"] or alert["cause"] for alert in process["alerts"]}
     assert causes["leak"] == "kept" and causes["spike"]
     assert watched.stderr.count("memwatch: leak on host") == watched.stderr.count("memwatch: input 800x1x16x16") == 1
+
+
+def test_a_traced_spike_leaves_no_tensor_in_the_training_function(tmp_path):
+    source = """
+        import gc, weakref, torch
+        def train():
+            model, references = torch.nn.Linear(4, 4), []
+            for step in range(9):
+                batch = torch.ones(10_000 if step == 4 else 2, 4)
+                references.append(weakref.ref(batch))
+                model(batch)
+            print([reference() is not None for reference in references])
+        gc.disable()
+        train()
+    """
+    assert compare(tmp_path, source)[1].stdout.count("True") == 1
 
 
 def test_compile_counts_are_the_same(tmp_path):

@@ -53,6 +53,7 @@ class Pace:
 class Leaks:
     def __init__(self, memories: Memories, alerts: AlertBook, budget: Budget | None) -> None:
         """With no budget, nothing is diagnosed."""
+        self.judging = True
         self._memories, self._alerts, self._budget = memories, alerts, budget
         self._rules: dict[tuple[str, Series], LeakRule] = {}
         self._positions: dict[tuple[str, Series], int] = {}
@@ -66,6 +67,8 @@ class Leaks:
         return pace.seconds() if pace else None
 
     def observe(self, levels: Mapping[tuple[str, Series], list[Level]], steps: int) -> None:
+        if not self.judging:
+            return
         if steps != self._steps and ("evaluation" in self._paces or "clock" in self._paces):
             self._forget("evaluation", "clock")
         self._steps = steps

@@ -147,9 +147,11 @@ class Watch:
 
     def finish(self, status: Status) -> None:
         attempt, judge = self._faults.attempt, self._judge
-        attempt("closing the last step", self.steps.finish, status == "finished")
-        self.failures.announce()
         with judge.lock:
+            attempt("judging the last steps", judge.judge_waiting)
+            judge.leaks.judging = False  # what the job has freed on its way out resolves nothing
+            attempt("closing the last step", self.steps.finish, status == "finished")
+            self.failures.announce()
             attempt("judging the last steps", judge.judge_waiting)
             attempt("the spike rule", judge.spikes.finish, judge.steps)
             if status != "terminated":

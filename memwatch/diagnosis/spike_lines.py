@@ -4,11 +4,12 @@ import os
 import re
 import sys
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from time import perf_counter
 from types import FrameType
 from typing import Any, NamedTuple
 
+from memwatch.diagnosis.frames import running_frames
 from memwatch.diagnosis.user_code import MOST_LINES, is_user_file
 from memwatch.probes.host import HostProbe
 from memwatch.probes.host_peak import HostPeak
@@ -94,6 +95,8 @@ class PeakTracer:
         if self._active:
             self._credit()
         self._detach()
+        if sys.version_info < (3, 11):  # tracing leaves each frame a snapshot of its variables; reading clears it
+            deque(running_frames(), maxlen=0)
         self._tops.close()
         self.overhead_seconds += self._calls * _CALL_SECONDS
         totals: Counter[tuple[object, ...]] = Counter()

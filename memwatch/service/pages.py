@@ -9,7 +9,7 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
-from memwatch.recording import layout
+from memwatch.recording import layout, reader
 from memwatch.settings import Settings
 
 LISTED_RUNS = 20
