@@ -5,6 +5,7 @@
 `share` and `soak` use the GPU if there is one; run them under tests/cudasim/run too.
 """
 
+import compileall
 import json
 import os
 import subprocess
@@ -41,6 +42,7 @@ print(started - began, time.thread_time() - started)
 
 
 def start():
+    compileall.compile_dir(Path(memwatch.__file__).parent, quiet=1)  # as pip does when it installs
     runs = [subprocess.check_output([sys.executable, "-c", START]).split() for _ in range(5)]
     starting, first_call = (median(float(run[column]) for run in runs) * 1e3 for column in (0, 1))
     print(f"import and start: {starting:.1f} ms; the first model call: {first_call:.1f} ms more")
@@ -69,7 +71,8 @@ def inner():
 
 def share():
     """Too small to see as a difference, so memwatch's hooks and threads are timed directly, for a minute."""
-    from memwatch.agent.agent import Agent  # not at the top, where `soak` would not count its memory
+    from memwatch.agent.agent import Agent  # not at the top, where `soak` would not count their memory
+    from memwatch.agent.steps import StepFinder
 
     in_hooks, per_inner_call = 0.0, max(0.0, inner_call_seconds()[1])
 
@@ -82,8 +85,10 @@ def share():
 
         return run
 
-    hooks = {name: getattr(Agent, name) for name in vars(Agent) if name.endswith(("_call", "_optimizer"))}
-    del hooks["_first_call"]
+    for name in ("_before_optimizer", "_after_optimizer"):
+        setattr(Agent, name, timed(getattr(Agent, name)))
+    for name in ("model_called", "model_returned"):
+        setattr(StepFinder, name, timed(getattr(StepFinder, name)))
     for workload in ("resnet50", "gpt2"):
         job = Job(workload, DEVICE)
 
@@ -96,15 +101,11 @@ def share():
                     torch.ones(1 << 18)
             return steps
 
-        for name, hook in hooks.items():
-            setattr(Agent, name, timed(hook))
         with memwatch.start():
-            steps_for(20)
+            steps_for(40)
             before, began = in_hooks + python_threads_seconds(), time.monotonic()
             steps = steps_for(60)
             ours, step = (in_hooks + python_threads_seconds() - before) / steps, (time.monotonic() - began) / steps
-        for name, hook in hooks.items():
-            setattr(Agent, name, hook)
         ours += per_inner_call * len(list(job.model.modules()))
         print(f"{workload} on {DEVICE}: {ours * 1e6:.0f} us of a {step * 1e3:.0f} ms step, {ours / step:.3%}")
 

@@ -11,6 +11,7 @@ the tool's own threads, whose rare bursts the middle half would miss.
 import argparse
 import contextlib
 import importlib.util
+import io
 import logging
 import multiprocessing
 import os
@@ -138,6 +139,8 @@ def take_turns(loop, workload, device, pipe):
             began = time.process_time(), python_threads_seconds()
 
     warnings.simplefilter("ignore")
+    if loop is traceml:  # it prints a line for each step that its queue has no room for
+        sys.stdout = sys.stderr = io.StringIO()
     loop(Job(workload, device), done)
 
 

@@ -26,6 +26,10 @@ _PART = "watching steps"
 CLOCK_SECONDS = 5.0
 
 
+def _ignore(_: object) -> None:
+    pass
+
+
 class Agent:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -37,7 +41,7 @@ class Agent:
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
         self._failed_at_step: int | None = None
-        self._calls = ModelCalls(self._before_call, self._after_call)
+        self._calls = ModelCalls(self._before_first_call, _ignore, self._give_up)
         for hook in (self._before_optimizer, self._after_optimizer, self.mark_step):
             hide_from_dynamo(hook)
         self._undo = [
@@ -77,7 +81,8 @@ class Agent:
     def stop(self, error: BaseException | None = None) -> None:
         """`error` is what is ending the job, if anything."""
         with self._lock:
-            self._stepping, self._armed = None, False
+            self._armed = False
+            self._step_with(None)
             while self._undo:
                 self._undo.pop()()
             atexit.unregister(self._at_exit)
@@ -90,7 +95,8 @@ class Agent:
     def after_fork(self) -> None:
         """The child of a launcher may be a rank. The child of a rank is left alone."""
         self._lock, self._timer = threading.RLock(), None
-        self.watch = self._stepping = None
+        self.watch = None
+        self._step_with(None)
 
     def _new_watch(self) -> "Watch":
         from memwatch.agent.watch import Watch  # a launcher never needs it
@@ -120,31 +126,27 @@ class Agent:
                 self._timer.cancel()
             if watch:
                 watch.saw_first_step()
-                self._stepping = watch
+                self._step_with(watch)
             return watch
 
-    def _before_call(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        try:
-            if watch := self._stepping or self._first_call():
-                watch.steps.model_called(model, args, kwargs)
-        except Exception as error:
-            self._give_up(error)
+    def _before_first_call(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if watch := self._first_call():
+            watch.steps.model_called(model, args, kwargs)
 
-    def _after_call(self, raised: BaseException | None) -> None:
-        try:
-            if watch := self._stepping:
-                watch.steps.model_returned(raised)
-        except Exception as error:
-            self._give_up(error)
+    def _step_with(self, watch: "Watch | None") -> None:
+        """Model calls go straight to the watch: each Python call on the way would cost a microsecond a step."""
+        self._stepping = watch
+        hooks = (watch.steps.model_called, watch.steps.model_returned) if watch else (self._before_first_call, _ignore)
+        for hook in hooks:
+            hide_from_dynamo(hook)
+        self._calls.before, self._calls.after = hooks
 
     def _before_optimizer(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
         if is_dynamo_compiling():
             return
         try:
             if watch := self._stepping:
-                if id(optimizer) not in watch.breakdown.optimizers:
-                    watch.breakdown.note_optimizer(optimizer)
-                watch.sampler.optimizer_began()
+                watch.sampler.optimizer_began(optimizer)
         except Exception as error:
             self._give_up(error)
 
@@ -158,7 +160,8 @@ class Agent:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        watch, self._stepping, self._armed = self._stepping, None, False
+        watch, self._armed = self._stepping, False
+        self._step_with(None)
         self._faults.turn_off(_PART, error)
         if watch:
             self._faults.attempt("ending the diagnoses", watch.stand_down)

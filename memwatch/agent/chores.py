@@ -1,4 +1,4 @@
-"""Background work, each piece as often as it asks for and its share of the job's time allows."""
+"""Background work, each piece as often as it asks for and, once the job is not young, its share of time allows."""
 
 import threading
 import time
@@ -8,6 +8,7 @@ from typing import NamedTuple
 from memwatch.agent.faults import Faults
 
 _LONGEST_REST = 15.0
+_BEAT = 2.0  # waking up costs as much as most chores, so the rare ones wake up together
 
 
 class Chore(NamedTuple):
@@ -36,7 +37,7 @@ class Chores:
         return not self._thread.is_alive()
 
     def _run(self) -> None:
-        due = dict.fromkeys(self._chores, 0.0)
+        due, born = dict.fromkeys(self._chores, 0.0), time.monotonic()
         while True:
             woken, last = self._woken.is_set(), self._stopping
             self._woken.clear()
@@ -44,8 +45,10 @@ class Chores:
                 if (chore.urgent and (woken or last)) or (time.monotonic() >= due[chore] and not last):
                     began = time.thread_time()
                     rest = self._faults.attempt(chore.name, chore.work) or _LONGEST_REST
-                    earned = min(_LONGEST_REST, (time.thread_time() - began) / chore.share)
-                    due[chore] = time.monotonic() + max(rest, earned)
+                    now = time.monotonic()
+                    earned = min((time.thread_time() - began) / chore.share, _LONGEST_REST, (now - born) / 4)
+                    rest = max(rest, earned)
+                    due[chore] = now + rest - (now + rest) % _BEAT * (rest > _BEAT)
             if last:
                 return
             if not self._stopping and self._woken.wait(min(due.values()) - time.monotonic()) and not self._stopping:

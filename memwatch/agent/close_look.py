@@ -5,6 +5,7 @@ from time import perf_counter
 
 import torch
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from memwatch.agent.faults import Faults
 from memwatch.agent.memories import Memories
@@ -30,6 +31,9 @@ class CloseLook:
         self, memories: Memories, study: ShapeStudy, breakdown: Breakdown, faults: Faults, share: float
     ) -> None:
         self._memories, self._study, self._breakdown, self._faults = memories, study, breakdown, faults
+        self.wanted = study.wanted
+        self.profile_is_due = True
+        self.just_profiled = False  # until the next segment, since further optimizers step after a step has ended
         self._budget = Budget(share / 2, savings=0.1)
         self._host_peak: HostPeak | None = None
         self._largest = 0
@@ -40,15 +44,15 @@ class CloseLook:
         self._host_cost: int | None = None
         self._study_due = self._studying = self._sampling = self._profiling = False
 
-    def has_requests(self) -> bool:
-        return bool(self._study.wanted) or perf_counter() >= self._next_profile
+    def check_profile(self, now: float) -> None:
+        self.profile_is_due = now >= self._next_profile
 
     def begin(self, shape: ShapeCost, step: int) -> bool:
         """False if there is nothing to look at in this segment."""
         now = perf_counter()
         is_new = shape.readings < READINGS_WANTED
-        self._profiling = now >= self._next_profile
-        self._study_due = (is_new and shape.steps == 1) or shape.inputs in self._study.wanted
+        self._profiling, self.just_profiled = self.profile_is_due, False
+        self._study_due = (is_new and shape.steps == 1) or shape.inputs in self.wanted
         if self._profiling or self._segments < READINGS_WANTED:
             self._memories.find_devices()
         self._sampling = is_new and not self._memories.devices and (shape.size > self._largest or self._budget.allows())
@@ -78,7 +82,9 @@ class CloseLook:
         if self._profiling and not evaluation:
             self._faults.attempt(_BREAKDOWN, self._breakdown.forward_ended, self._memories.devices)
 
-    def optimizer_began(self) -> None:
+    def optimizer_began(self, optimizer: Optimizer, in_segment: bool) -> None:
+        self._breakdown.note_optimizer(optimizer)
+        self.just_profiled = self.just_profiled and not in_segment
         if self._profiling:
             self._faults.attempt(_BREAKDOWN, self._breakdown.backward_ended, self._memories.devices)
 
@@ -129,8 +135,9 @@ class CloseLook:
     def _end_profile(self, readings: Sequence[Reading], stepped: bool) -> None:
         began = perf_counter()
         self._faults.attempt(_BREAKDOWN, self._breakdown.segment_ended, self._memories.devices, readings, stepped)
-        self._profiling = False
+        self._profiling, self.just_profiled = False, True
         # Often while the job sets itself up, then seldom.
         if self._segments >= READINGS_WANTED:
             self._profile_rest = min(_MOST_PROFILE_SECONDS, 2 * self._profile_rest + 0.1)
             self._next_profile = began + max(self._profile_rest, 2000 * (perf_counter() - began))
+            self.profile_is_due = False

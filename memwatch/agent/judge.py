@@ -4,6 +4,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from operator import itemgetter
 
 from memwatch.agent.alerts import AlertBook
 from memwatch.agent.faults import Faults
@@ -11,11 +12,13 @@ from memwatch.agent.leaks import Leaks, Level, Series
 from memwatch.agent.memories import Memories
 from memwatch.agent.pressure import Pressure
 from memwatch.agent.spikes import Spikes
-from memwatch.probes.cuda import Reading
+from memwatch.probes.cuda import DeviceProbe, Reading
+from memwatch.rules.leak import TICK
 from memwatch.rules.spike import ShapeCost
 
 # The shape; whether its cost counts; the series and position; the devices; the host's levels; the host's cost.
 Sample = tuple[ShapeCost, bool, Series | None, int, Sequence[Reading], tuple[int, int] | None, int | None]
+Levels = defaultdict[tuple[str, Series], list[Level]]
 
 
 class Judge:
@@ -43,20 +46,10 @@ class Judge:
         now = time.time()
         self.clock_offset = now - time.perf_counter()
         first, self._judged_steps = min(self._judged_steps + 1, self.steps), self.steps
-        levels: defaultdict[tuple[str, Series], list[Level]] = defaultdict(list)
+        levels: Levels = defaultdict(list)
         for number, device in enumerate(self._memories.devices):
-            seen = [(sample, sample[4][number]) for sample in samples if len(sample[4]) > number]
-            for (shape, _, series, position, *_), reading in seen:
-                if series:
-                    levels[device.name, series].append((position, reading.allocated, shape.size))
-                if shape.evaluation and reading.peak > device.phase_peaks.get("evaluation", 0):
-                    device.phase_peaks["evaluation"] = reading.peak
-            if seen:
-                held = [reading.allocated for _, reading in seen]
-                peak = max([reading.peak for _, reading in seen])
-                self._memories.traces[device.name].add((first, self.steps, now, min(held), max(held), peak))
-                usual = [reading for sample, reading in seen if sample[1]]
-                self._faults.attempt("early warning", self.pressure.observe_device, device, usual, self.steps)
+            if seen := [(sample, sample[4][number]) for sample in samples if len(sample[4]) > number]:
+                self._note_device(device, seen, levels, first, now)
         self._note_host(samples, levels, first, now)
         self._faults.attempt("the leak rule", self.leaks.observe, levels, self.steps)
         self._faults.attempt("the spike rule", self._observe_costs, samples)
@@ -69,9 +62,25 @@ class Judge:
             self.leaks.restart()
             self.steps = self._judged_steps = 0
 
-    def _note_host(
-        self, samples: list[Sample], levels: defaultdict[tuple[str, Series], list[Level]], first: int, now: float
+    def _note_device(
+        self, device: DeviceProbe, seen: list[tuple[Sample, Reading]], levels: Levels, first: int, now: float
     ) -> None:
+        usual, told, told_at = [], None, 0
+        for (shape, counts, series, position, _, _, _), reading in seen:
+            if counts:
+                usual.append(reading)
+            # A level that stands still tells the leak rule nothing new.
+            if series and ((reading[1], shape, series) != told or position >= told_at + TICK):
+                told, told_at = (reading[1], shape, series), position
+                levels[device.name, series].append((position, reading[1], shape.size))
+            if shape.evaluation and reading.peak > device.phase_peaks.get("evaluation", 0):
+                device.phase_peaks["evaluation"] = reading.peak
+        _, held, peaks, *_ = zip(*map(itemgetter(1), seen), strict=True)
+        self._memories.traces[device.name].add((first, self.steps, now, min(held), max(held), max(peaks)))
+        if usual:
+            self._faults.attempt("early warning", self.pressure.observe_device, device, usual, max(peaks), self.steps)
+
+    def _note_host(self, samples: list[Sample], levels: Levels, first: int, now: float) -> None:
         held, resident = [], 0
         for shape, _, series, position, _, host, _ in samples:
             if host and series:
@@ -90,12 +99,17 @@ class Judge:
     def _observe_costs(self, samples: list[Sample]) -> None:
         rule, devices = self.spikes.rule, self._memories.devices
         changed = False
+        last: tuple[object, ...] = ()
         for shape, counts, _, _, readings, _, cost in samples:
-            for device, reading in zip(devices, readings, strict=False):
+            if readings and (shape, readings) == last and counts:  # as in most steps of a settled job
+                changed |= rule.observe(shape, shape.latest)
+                continue
+            last = (shape, readings) if counts else ()
+            for device, (start, allocated, peak, *_) in zip(devices, readings, strict=False):
                 # What a training step leaves behind, such as optimizer state, is not its shape's doing.
-                base = reading.start if shape.evaluation else max(reading.start, reading.allocated)
-                if cost is None or reading.peak - base > cost:
-                    cost, shape.memory, rule.level = reading.peak - base, device.name, base
+                base = start if shape.evaluation else max(start, allocated)
+                if cost is None or peak - base > cost:
+                    cost, shape.memory, rule.level = peak - base, device.name, base
             if counts and readings and shape.cost is not None and (cost or 0) > 2 * (shape.latest or 0):
                 self.spikes.note_jump(shape, cost or 0)
             changed |= rule.observe(shape, cost if counts else None)

@@ -21,8 +21,10 @@ class Pressure:
         self._near: defaultdict[str, NearLimitRule] = defaultdict(NearLimitRule)
         self._fragmentation: defaultdict[str, FragmentationRule] = defaultdict(FragmentationRule)
 
-    def observe_device(self, device: DeviceProbe, readings: Sequence[Reading], step: int) -> None:
+    def observe_device(self, device: DeviceProbe, readings: Sequence[Reading], highest: int, step: int) -> None:
         near, fragmentation, limit = self._near[device.name], self._fragmentation[device.name], max(device.limit, 1)
+        if near.is_at_rest(highest / limit) and fragmentation.is_at_rest(readings[-1].retries):
+            return
         near_changed = fragmentation_changed = False
         for _, _, peak, _, _, split_peak, retries, ooms in readings:
             near_changed |= near.observe(peak / limit)

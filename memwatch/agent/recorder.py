@@ -45,7 +45,7 @@ class Recorder:
     def keep_service(self) -> float:
         if self.writer and self._settings.serve:
             ensure_service(self._settings)
-        return 5
+        return 6
 
     def prune(self) -> float:
         with suppress(OSError):

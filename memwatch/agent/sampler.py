@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from memwatch.agent.close_look import READINGS_WANTED, CloseLook
 from memwatch.agent.failures import Failures
@@ -11,47 +12,62 @@ from memwatch.agent.judge import Judge
 from memwatch.agent.leaks import Series
 from memwatch.agent.memories import Memories
 from memwatch.probes.cuda import Reading
-from memwatch.recording import ring
 from memwatch.recording.model import Inputs
+from memwatch.recording.ring import BACKWARD, EVALUATION, FORWARD, IDLE, IN_FLIGHT_STEP, OPTIMIZER, PHASE, Ring, label
 from memwatch.rules.spike import ShapeCost
 
-_BATCH_SECONDS = 0.02
-# The host is read after this many times its last reading's cost, which on a fragmented heap is milliseconds.
-_HOST_REST = 200
-_LEAST_HOST_REST, _MOST_YOUNG_HOST_REST = 0.002, 0.02
-_YOUNG_SECONDS = 20
+_NO_SHAPE = ShapeCost(((-1,),), False)
+# A job that may be over in seconds needs its readings and verdicts more than it needs the time that they take.
+_YOUNG_STEPS = 3000
+_BATCH_SECONDS, _BATCH_SAMPLES, _YOUNG_BATCH_SAMPLES = 2.0, 128, 24
+# The host is read after up to this many times its last reading's cost, which on a fragmented heap is milliseconds.
+_HOST_REST = 4000
 
 
 class Sampler:
-    def __init__(self, memories: Memories, judge: Judge, look: CloseLook, failures: Failures, steps: ring.Ring) -> None:
+    def __init__(self, memories: Memories, judge: Judge, look: CloseLook, failures: Failures, steps: Ring) -> None:
         self.ring = steps
         self.shape: ShapeCost | None = None  # of the open segment
-        self.step = 0
+        self._previous = _NO_SHAPE
         self._memories, self._judge, self._look, self._failures = memories, judge, look, failures
+        self._devices = memories.devices
         self._rule = judge.spikes.rule
         self._words = steps.words
         self._looking = False
         self._evaluation = False
         self._next_host = self._next_batch = 0.0
-        self._young_until = perf_counter() + _YOUNG_SECONDS
+        self._born = perf_counter()
+        self._batch_samples = _YOUNG_BATCH_SAMPLES
         self._host_level = -1
 
     @property
     def failed(self) -> bool:
         return self._failures.in_segment
 
-    def open(self, inputs: Inputs, evaluation: bool, step: int, evaluations: int) -> None:
-        self.shape = shape = self._rule.shapes.get((inputs, evaluation)) or self._add_shape(inputs, evaluation)
-        self.step, self._evaluation = step, evaluation
+    @property
+    def step(self) -> int:
+        return self._words[IN_FLIGHT_STEP]
+
+    def open(self, inputs: Inputs, evaluation: bool, step: int, evaluations: int, model: Module | None = None) -> None:
+        """`model` is the one whose call opens the segment."""
+        shape = self._previous
+        if inputs != shape.inputs or evaluation is not shape.evaluation:
+            shape = self._rule.shapes.get((inputs, evaluation)) or self._add_shape(inputs, evaluation)
+            self._previous = shape
+            self.ring.set_inputs(shape.label)
+        self.shape, self._evaluation = shape, evaluation
         if shape.last_step != step + evaluations:
             shape.last_step = step + evaluations
             shape.steps += 1
-        self.ring.begin(step, shape.label)
-        if shape.readings < READINGS_WANTED or self._look.has_requests():
+        self._words[IN_FLIGHT_STEP] = step
+        self._words[PHASE] = EVALUATION if evaluation else FORWARD
+        if shape.readings < READINGS_WANTED or self._look.wanted or self._look.profile_is_due:
             self._looking = self._look.begin(shape, step)
+            if model is not None:
+                self.call_began(model)
 
     def call_began(self, model: Module) -> None:
-        self._words[ring.PHASE] = ring.EVALUATION if self._evaluation else ring.FORWARD
+        self._words[PHASE] = EVALUATION if self._evaluation else FORWARD
         if self._looking:
             self._look.call_began(model)
 
@@ -59,15 +75,15 @@ class Sampler:
         if error is not None or self._failures.in_segment:
             self._failures.call_ended(error)
         if error is None:
-            self._words[ring.PHASE] = ring.IDLE if self._evaluation else ring.BACKWARD
+            self._words[PHASE] = IDLE if self._evaluation else BACKWARD
         if self._looking:
             self._look.call_ended()
 
-    def optimizer_began(self) -> None:
+    def optimizer_began(self, optimizer: Optimizer) -> None:
         if self.shape is not None:
-            self._words[ring.PHASE] = ring.OPTIMIZER
-            if self._looking:
-                self._look.optimizer_began()
+            self._words[PHASE] = OPTIMIZER
+        if self._looking or self._look.just_profiled:
+            self._look.optimizer_began(optimizer, self.shape is not None)
 
     def relabel(self, inputs: Inputs, evaluation: bool) -> None:
         """The open segment has turned out to be something else."""
@@ -82,6 +98,7 @@ class Sampler:
         """Makes the open segment part of step 1. Returns how many evaluation calls came before."""
         self._judge.restart()
         self.ring.clear()
+        self._previous = _NO_SHAPE
         for shape in self._rule.shapes.values():
             shape.last_step = -1
             shape.steps = shape.steps if shape.evaluation else min(shape.steps, 1)
@@ -92,40 +109,43 @@ class Sampler:
         shape, self.shape = self.shape, None
         if shape is None:
             return
-        memories = self._memories
         readings: Sequence[Reading] = ()
         host = host_cost = None
         counts = True
         if self._looking:
             self._looking = False
             readings, host_cost, counts = self._look.end(shape, series == "steps")
-        elif memories.devices:
-            readings = [device.take() for device in memories.devices]
+        else:
+            for device in self._devices:
+                readings = (*readings, device.take())
         if self._failures.unsettled:
             counts = self._failures.segment_closed(series == "steps") and counts
         now = perf_counter()
         if series and now >= self._next_host:
-            host = self._read_host(now)
+            host = self._read_host(now, steps)
+        judge = self._judge
         if series == "steps" or series == "calls":
-            level, peak = readings[0][1:3] if readings else (self._host_level, -1)
-            self.ring.add(steps, now + self._judge.clock_offset, level, peak, shape.label)
-        self._words[ring.PHASE] = ring.IDLE
-        self._judge.waiting.append((shape, counts, series, position, readings, host, host_cost))
-        self._judge.steps = steps
-        if now >= self._next_batch:
-            urgent = self._judge.judge_on_training_thread()
-            self._next_batch = 0.0 if urgent else now + _BATCH_SECONDS
+            if readings:
+                self.ring.add(steps, now + judge.clock_offset, readings[0][1], readings[0][2], shape.label)
+            else:
+                self.ring.add(steps, now + judge.clock_offset, self._host_level, -1, shape.label)
+        self._words[PHASE] = IDLE
+        judge.waiting.append((shape, counts, series, position, readings, host, host_cost))
+        judge.steps = steps
+        if now >= self._next_batch or len(judge.waiting) >= self._batch_samples:
+            self._batch_samples = _YOUNG_BATCH_SAMPLES if steps < _YOUNG_STEPS else _BATCH_SAMPLES
+            self._next_batch = 0.0 if judge.judge_on_training_thread() else now + _BATCH_SECONDS
+            self._look.check_profile(now)
 
-    def _read_host(self, now: float) -> tuple[int, int] | None:
-        host = self._memories.read_host()
-        rest = max(_LEAST_HOST_REST, (perf_counter() - now) * _HOST_REST)
-        # A short job needs its few readings more than it needs the time that they take.
-        self._next_host = now + (min(rest, _MOST_YOUNG_HOST_REST) if now < self._young_until else rest)
+    def _read_host(self, now: float, steps: int) -> tuple[int, int] | None:
+        host, age = self._memories.read_host(), now - self._born
+        rest = (perf_counter() - now) * min(_HOST_REST, 100 + 100 * age + steps / 3)
+        self._next_host = now + min(rest, 0.02 + age / 30)  # some thirty readings over any leak that began early
         self._host_level = host[0] if host else -1
         return host
 
     def _add_shape(self, inputs: Inputs, evaluation: bool) -> ShapeCost:
         with self._judge.lock:
             shape = self._rule.add(inputs, evaluation)
-        shape.label = ring.label(inputs)
+        shape.label = label(inputs)
         return shape

@@ -35,14 +35,13 @@ class StepFinder:
         self._calls += 1
         has_grad = is_grad_enabled()
         evaluating = not (has_grad and (self._trains_in_eval_mode or getattr(model, "training", False)))
-        if sampler.shape is not None and self._continues_segment(model, args, kwargs, evaluating):
-            sampler.call_began(model)
-            return
         if sampler.shape is not None:
+            if self._continues_segment(model, args, kwargs, evaluating):
+                sampler.call_began(model)
+                return
             self._close_between_calls()
         self._lead, self._evaluating, self._had_grad = id(model), evaluating, has_grad
-        sampler.open(input_shapes(args, kwargs), evaluating, self.steps + 1, self.evaluation_steps)
-        sampler.call_began(model)
+        sampler.open(input_shapes(args, kwargs), evaluating, self.steps + 1, self.evaluation_steps, model)
 
     def model_returned(self, error: BaseException | None) -> None:
         if error is None and not self._trains:
@@ -50,14 +49,21 @@ class StepFinder:
             self._sampler.ring.set_steps(self.steps)
         self._sampler.call_ended(error)
 
-    def optimizer_stepped(self) -> None:
-        shape = self._sampler.shape
-        if shape is None or self._by_hand:
+    def optimizer_stepped(self, by_hand: bool = False) -> None:
+        sampler = self._sampler
+        if sampler.shape is None or self._by_hand is not by_hand:
             return
         if self._evaluating:
             self._trains_in_eval_mode |= self._had_grad
-            self._sampler.relabel(shape.inputs, False)
-        self._end_step()
+            sampler.relabel(sampler.shape.inputs, False)
+        if not self._trains:
+            # The calls so far were counted as steps, but were warm-up or the parts of this one.
+            self._trains, self.steps, self.evaluation_steps = True, 0, sampler.restart_counting()
+        if self._calls > 1:
+            self._patience = _LEAST_PATIENCE if self.evaluation_steps else max(self._patience, 2 * self._calls)
+        self._calls = 0
+        self.steps = steps = self.steps + 1
+        sampler.close(steps, "steps", steps)
 
     def mark(self, inputs: Inputs | None) -> None:
         """A mark before any model call begins each step; one after ends it."""
@@ -75,7 +81,7 @@ class StepFinder:
                 sampler.open(inputs or (), False, self.steps + 1, self.evaluation_steps)
             elif inputs is not None:
                 sampler.relabel(inputs, False)
-            self._end_step()
+            self.optimizer_stepped(by_hand=True)
 
     def evaluations_done(self) -> int:
         """Counts the open one too, which is only closed by the next call."""
@@ -118,15 +124,3 @@ class StepFinder:
             return
         self.evaluation_steps += self._evaluating
         self._sampler.close(self.steps, "evaluation" if self._calls > self._patience else None, self._calls)
-
-    def _end_step(self) -> None:
-        if not self._trains:
-            # The calls so far were counted as steps, but were warm-up or the parts of this one.
-            self._trains = True
-            self.evaluation_steps = self._sampler.restart_counting()
-            self.steps = 0
-        if self._calls > 1:
-            self._patience = _LEAST_PATIENCE if self.evaluation_steps else max(self._patience, 2 * self._calls)
-        self._calls = 0
-        self.steps += 1
-        self._sampler.close(self.steps, "steps", self.steps)

@@ -12,7 +12,7 @@ from memwatch.recording.model import KillCounter
 if TYPE_CHECKING:
     from memwatch.probes.nvml import Nvml
 
-_IDLE_SECONDS = 2.0
+_IDLE_SECONDS = 6.0
 
 
 class Surroundings:
@@ -38,7 +38,8 @@ class Surroundings:
                 self._memories.traces["workers"].add((steps, steps, time.time(), total, total, total))
                 self._judge.leaks.observe({("workers", "steps"): [(steps, total, 0)]}, steps)
         # A young job is read often, so that a short one is judged too.
-        return min(_IDLE_SECONDS, max(0.03 if pids else 0.5, (time.monotonic() - self._born) / 200))
+        age = time.monotonic() - self._born
+        return min(_IDLE_SECONDS, max(0.03, age / 200) if pids else max(0.5, age / 5))
 
     def read_host_limit(self) -> float:
         self._limit = self._limit or HostLimit()
@@ -75,7 +76,7 @@ class Surroundings:
                 if device.current()[1] == before:
                     device.set_driver_view(view, before)
                     break
-        return min(5.0, 0.1 + (time.monotonic() - self._born) / 4)
+        return min(_IDLE_SECONDS, 0.1 + (time.monotonic() - self._born) / 4)
 
     def close(self) -> None:
         if self._nvml:

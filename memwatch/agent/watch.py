@@ -47,13 +47,13 @@ class Watch:
         self._memories = memories = Memories(faults)
         self._alerts = alerts = AlertBook(on_news=lambda: self._chores.wake())
         self._study = study = ShapeStudy(settings.budget, settings.diagnose)
-        self.breakdown = Breakdown(models)
+        self._breakdown = Breakdown(models)
         budget = Budget(0.8 * settings.budget, _DIAGNOSIS_SAVINGS) if settings.diagnose else None
         self._judge = judge = Judge(
             memories, Leaks(memories, alerts, budget), Spikes(memories, study, alerts, faults), alerts, faults
         )
-        self._look = CloseLook(memories, study, self.breakdown, faults, settings.budget)
-        self._examiner = Examiner(memories, self._ring, self.breakdown, study, budget, faults)
+        self._look = CloseLook(memories, study, self._breakdown, faults, settings.budget)
+        self._examiner = Examiner(memories, self._ring, self._breakdown, study, budget, faults)
         self.failures = Failures(self._examiner, judge, study, alerts, faults)
         self.sampler = Sampler(memories, judge, self._look, self.failures, self._ring)
         self.failures.open_shape = lambda: self.sampler.shape
@@ -61,9 +61,9 @@ class Watch:
         self._surroundings = around = Surroundings(memories, judge)
         self._recorder = recorder = Recorder(settings, self.describe, self._history, self._examiner.files)
         chores = (
-            Chore("reading the host's limit", around.read_host_limit, 0.001),
+            Chore("reading the host's limit", around.read_host_limit, 0.0002),
             Chore("sampling by the clock", around.read_by_the_clock, 0.01),
-            Chore("recording", recorder.record, 0.0003, urgent=True),
+            Chore("recording", recorder.record, 0.00015, urgent=True),
             Chore("starting the service", recorder.keep_service, 1),
             Chore("sampling workers", around.read_workers, 0.1),
             Chore("pruning old runs", recorder.prune, 1),
@@ -109,10 +109,10 @@ class Watch:
                 in_flight=progress.in_flight,
                 recent_steps=progress.recent_steps,
                 devices=[
-                    device.describe(memories.traces[device.name].recent_peak(now), self.breakdown.of_device(device))
+                    device.describe(memories.traces[device.name].recent_peak(now), self._breakdown.of_device(device))
                     for device in memories.devices
                 ],
-                host=memories.describe_host(self.breakdown.of_host(memories.host.rss())),
+                host=memories.describe_host(self._breakdown.of_host(memories.host.rss())),
                 shapes=judge.spikes.describe(),
                 distinct_shapes=judge.spikes.rule.distinct,
                 convolutions=self._faults.attempt("the convolution table", self._study.convolutions) or [],

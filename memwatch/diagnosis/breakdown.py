@@ -16,15 +16,15 @@ _MOST_OPTIMIZERS = 4096
 
 class Breakdown:
     def __init__(self, models: dict[int, weakref.ref[Module]]) -> None:
-        self.optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._models = models
         self._parts: dict[str, Parts] = {}
         self._after_forward: dict[str, int] = {}
         self._seen_a_step = False
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
-        if len(self.optimizers) < _MOST_OPTIMIZERS:
-            self.optimizers[id(optimizer)] = optimizer
+        if len(self._optimizers) < _MOST_OPTIMIZERS:
+            self._optimizers[id(optimizer)] = optimizer
 
     def forward_ended(self, devices: Sequence[DeviceProbe]) -> None:
         self._after_forward = {device.name: device.end_phase("forward") for device in devices}
@@ -64,7 +64,7 @@ class Breakdown:
         return _complete(state | {"activations": allocated - level, "workspace": 0}, level, reserved, device)
 
     def _model_state(self) -> defaultdict[str, Parts]:
-        optimizers = [vars(optimizer) for optimizer in list(self.optimizers.values())]
+        optimizers = [vars(optimizer) for optimizer in list(self._optimizers.values())]
         models = [model for reference in list(self._models.values()) if (model := reference()) is not None]
         parameters = [parameter for model in models for parameter in own_parameters(model)]
         parameters += [p for optimizer in optimizers for group in optimizer["param_groups"] for p in group["params"]]

@@ -42,8 +42,8 @@ class DeviceProbe:
         if self._earlier_peak:
             peak, self._earlier_peak = max(peak, self._earlier_peak), 0
         split = stats["inactive_split_bytes"]["all"]
-        self.latest = reading = Reading(
-            self.latest.allocated,
+        figures = (
+            self.latest[1],
             stats["allocated_bytes"]["all"]["current"],
             peak,
             stats["reserved_bytes"]["all"]["current"],
@@ -52,6 +52,7 @@ class DeviceProbe:
             stats["num_alloc_retries"],
             stats["num_ooms"],
         )
+        self.latest = reading = tuple.__new__(Reading, figures)  # without the Python call of `Reading(...)`
         return reading
 
     def end_phase(self, phase: str) -> int:

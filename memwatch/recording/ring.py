@@ -58,9 +58,9 @@ class Ring:
             file.flush()
             return mmap.mmap(descriptor, _SIZE)
 
-    def begin(self, step: int, inputs: bytes) -> None:
+    def set_inputs(self, inputs: bytes) -> None:
+        """Of the step in flight."""
         self._map[_LABEL] = inputs
-        self.words[IN_FLIGHT_STEP] = step
 
     def set_steps(self, steps: int) -> None:
         self.words[STEPS] = steps

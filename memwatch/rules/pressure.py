@@ -26,6 +26,10 @@ class NearLimitRule:
         self._readings = self._near = self._clear = 0
         self._early_share = 0.0
 
+    def is_at_rest(self, share: float) -> bool:
+        """Whether peaks up to this share would change nothing."""
+        return share < CLEAR_SHARE and not self._near and self._readings >= WARM_UP_READINGS
+
     def observe(self, share: float) -> bool:
         """Takes a peak as a share of the limit. True if the verdict changed."""
         self._readings += 1
@@ -58,9 +62,12 @@ class FragmentationRule:
         self.split = 0
         self._retries = self._ooms = 0
 
+    def is_at_rest(self, retries: int) -> bool:
+        return retries == self._retries and not self.severity
+
     def observe(self, step: int, retries: int, ooms: int, peak: int, split: int, limit: int) -> bool:
         """Takes the allocator's running counts, and the step's peak and most split bytes. True if judged anew."""
-        if retries == self._retries and not self.severity:
+        if self.is_at_rest(retries):
             return False
         # A failed allocation retries too, whatever its cause.
         retried = retries > self._retries and ooms == self._ooms

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from functools import cache
-from operator import gt, itemgetter
+from itertools import chain, zip_longest
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ _POOLED = itemgetter(
     *("allocation", "segment", "active", "inactive_split"),
     *("allocated_bytes", "reserved_bytes", "active_bytes", "inactive_split_bytes", "requested_bytes"),
 )
-_PEAK = itemgetter("peak")
+_PEAK, _flatten = itemgetter("peak"), chain.from_iterable
+_UNPOOLED = "oversize_allocations", "oversize_segments"
 _GRAPH_POOLS = "reserved_bytes_by_private_pools"
 
 
@@ -28,9 +30,7 @@ def stats(index: int) -> Stats:
 
 
 def _counters(stats: Stats) -> list[dict[str, int]]:
-    counters = [counter for group in _POOLED(stats) for counter in group.values()]
-    counters += stats["oversize_allocations"], stats["oversize_segments"]
-    return counters
+    return [*_flatten(map(dict.values, _POOLED(stats))), *map(stats.__getitem__, _UNPOOLED)]
 
 
 def _graph_pool_counters(tree: Stats, path: tuple[object, ...] = ()) -> dict[tuple[object, ...], dict[str, int]]:
@@ -45,6 +45,7 @@ class SharedPeaks:
     def __init__(self) -> None:
         self._wiped_by_us: dict[int, list[int]] = {}
         self._wiped_in_graph_pools: dict[int, dict[tuple[object, ...], int]] = {}
+        self._last_wiped: dict[int, list[int]] = {}
         self._wiped_by_job: dict[int, int] = {}
         _C._cuda_memoryStats = self._merging(_read)
         _C._cuda_resetPeakMemoryStats = self._noting(_reset)
@@ -55,10 +56,12 @@ class SharedPeaks:
     def take(self, index: int) -> tuple[Stats, int]:
         """The statistics, and the highest allocation since the previous call."""
         stats = _read(index)
-        peaks = list(map(_PEAK, _counters(stats)))
-        wiped_before = self._wiped_by_us.setdefault(index, peaks)
-        if any(map(gt, peaks, wiped_before)):
-            self._wiped_by_us[index] = list(map(max, peaks, wiped_before))
+        peaks = [*map(_PEAK, _flatten(map(dict.values, _POOLED(stats))))]
+        if stats["max_split_size"] > 0:  # nothing is oversize otherwise
+            peaks += (stats[name]["peak"] for name in _UNPOOLED)
+        if peaks != self._last_wiped.get(index):
+            self._last_wiped[index] = peaks
+            self._wiped_by_us[index] = list(map(max, zip_longest(peaks, self._wiped_by_us.get(index, ()), fillvalue=0)))
         if stats.get(_GRAPH_POOLS):
             wiped = self._wiped_in_graph_pools.setdefault(index, {})
             for path, counter in _graph_pool_counters(stats[_GRAPH_POOLS]).items():
@@ -85,6 +88,7 @@ class SharedPeaks:
                 peak = _read(index)["allocated_bytes"]["all"]["peak"]
                 self._wiped_by_job[index] = max(peak, self._wiped_by_job.get(index, 0))
                 self._wiped_in_graph_pools.pop(index, None)
+                del self._last_wiped[index]
             reset(index)
 
         return note_and_reset

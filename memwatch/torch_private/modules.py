@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from memwatch.recording.model import Inputs
@@ -20,6 +20,7 @@ MOST_INPUTS = 32
 _MOST_ARGUMENTS_VISITED = 512
 
 _C: Any = torch._C
+_COMPILER = vars(torch.compiler)
 _graph_task = _C._current_graph_task_id
 _jit_tracing = _C._is_tracing
 _function_mode_is_on = _C._is_torch_function_mode_enabled
@@ -69,18 +70,22 @@ def own_parameters(model: Module) -> Iterator[Tensor]:
 
 
 class ModelCalls:
-    """Wraps `Module.__call__`. A model is a module with parameters, so losses, metrics and transforms are not."""
+    """Wraps `Module.__call__`. A model is a module with parameters, so losses, metrics and transforms are not.
+
+    `before` and `after` may be replaced at any time, by functions that are hidden from Dynamo.
+    """
 
     def __init__(
         self,
         before: Callable[[Module, tuple[Any, ...], dict[str, Any]], None],
         after: Callable[[BaseException | None], None],
+        on_fault: Callable[[Exception], None],
     ) -> None:
+        self.before, self.after = before, after
         self.models: dict[int, weakref.ref[Module]] = {}
-        self._original = original = Module.__call__
-        # Doing what torch's own `__call__` does, in its place, spares every inner module a second frame.
+        models, original = self.models, Module.__call__
+        # Doing what torch's own `__call__` does, in its place, spares every module a second frame.
         direct = original is getattr(Module, "_wrapped_call_impl", None) and hasattr(Module, "_compiled_call_impl")
-        is_model_call = self._is_model_call
         # Not per thread: DataParallel's replicas run on threads of their own, inside the outer call.
         busy = stopped = False
 
@@ -90,22 +95,32 @@ class ModelCalls:
             # First, so that Dynamo sees none of our state and puts no guard on it.
             if is_dynamo_compiling():
                 return original(module, *args, **kwargs)
-            if busy or not is_model_call(module):
-                if direct and module._compiled_call_impl is None:
-                    return module._call_impl(*args, **kwargs)
-                return original(module, *args, **kwargs)
-            busy = True
+            plain = direct and module._compiled_call_impl is None
+            if (
+                busy
+                or (id(module) not in models and not self._add_if_model(module))
+                or _graph_task() != -1  # a checkpoint's recomputation
+                or _COMPILER.get("_is_compiling_flag")  # `is_compiling()` without its two calls
+                or _jit_tracing()
+            ):
+                return module._call_impl(*args, **kwargs) if plain else original(module, *args, **kwargs)
+            busy, raised = True, None
             try:
-                before(module, args, kwargs)
-                result = original(module, *args, **kwargs)
+                try:
+                    self.before(module, args, kwargs)
+                except Exception as fault:
+                    on_fault(fault)
+                return module._call_impl(*args, **kwargs) if plain else original(module, *args, **kwargs)
             except BaseException as error:
-                after(error)
+                raised = error
                 raise
-            else:
-                after(None)
-                return result
             finally:
-                busy = stopped
+                try:
+                    self.after(raised)
+                except Exception as fault:
+                    on_fault(fault)
+                finally:
+                    busy, raised = stopped, None  # an error kept in its own traceback's frame would be a cycle
 
         def remove() -> None:
             nonlocal busy, stopped
@@ -114,25 +129,24 @@ class ModelCalls:
                 Module.__call__ = original  # type: ignore[method-assign]
 
         hide_from_dynamo(call, callees_too=False)
-        for ours in (is_model_call, before, after):
+        for ours in (self._add_if_model, before, after, on_fault):
             hide_from_dynamo(ours)
-        hide_from_dynamo(is_dynamo_compiling)
         self.remove = remove
         Module.__call__ = call  # type: ignore[method-assign]
 
-    def _is_model_call(self, module: Module) -> bool:
-        key = id(module)
-        if key not in self.models:
-            attributes = vars(module)
-            if not (attributes.get("_parameters") or attributes.get("_modules")):
-                return False
+    def _add_if_model(self, module: Module) -> bool:
+        attributes = vars(module)
+        if not (attributes.get("_parameters") or attributes.get("_modules")):
+            return False
+        try:
             first = next(own_parameters(module), None)
             if first is None or _is_abstract(first):
                 return False
-            models = self.models
-            models[key] = weakref.ref(module, lambda _: models.pop(key, None))
-        # A call in backward is a checkpoint's recomputation.
-        return _graph_task() == -1 and not is_compiling() and not _jit_tracing()
+        except Exception:  # a module that keeps its parts in some way of its own
+            return False
+        models, key = self.models, id(module)
+        models[key] = weakref.ref(module, lambda _: models.pop(key, None))
+        return True
 
 
 def _is_abstract(parameter: Tensor) -> bool:
@@ -148,10 +162,8 @@ def local_tensor(tensor: Tensor) -> Tensor:
 
 def input_shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
     """The shapes of the tensors among the arguments, nested ones included. Runs none of the user's code."""
-    if not kwargs and not _function_mode_is_on():
-        shapes = [argument.shape for argument in args if type(argument) is Tensor and not argument.is_nested]
-        if len(shapes) == len(args) <= MOST_INPUTS:
-            return tuple(shapes)
+    if len(args) == 1 and not kwargs and type(args[0]) is Tensor and not (_function_mode_is_on() or args[0].is_nested):
+        return (args[0].shape,)
     found: list[tuple[int, ...]] = []
     waiting = [*args, *kwargs.values()][::-1]
     with _C.DisableTorchFunction():
