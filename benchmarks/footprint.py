@@ -126,11 +126,11 @@ def soak():
             optimizer.step()
 
     train(range(2000))
-    before = host.read()[1]
+    before = host.read()
     memwatch.start(serve=True, listen="127.0.0.1:0", run="soak")
     for first, last in pairwise((0, 100_000, 400_000, 1_000_000)):
         train(range(first, last))
-        added = host.read()[1] - before
+        added = max(now - then for now, then in zip(host.read(), before, strict=True))  # heap in use, or resident
         service = psutil.Process(json.loads(next(root.glob("nodes/*/service.json")).read_text())["pid"])
         stored = sum(file.stat().st_size for file in root.glob("runs/soak/*/*"))
         print(

@@ -1,9 +1,9 @@
 """Runs real jobs in processes of their own, on the CPU or on cudasim."""
 
-import importlib.util
 import json
 import os
 import subprocess
+import sysconfig
 import textwrap
 import time
 from pathlib import Path
@@ -13,7 +13,7 @@ import pytest
 TESTS = Path(__file__).parent
 CASES = TESTS / "cases"
 needs_cudasim = pytest.mark.skipif(
-    importlib.util.find_spec("nvidia") is None, reason="cudasim needs the CUDA build of torch"
+    not Path(sysconfig.get_path("purelib"), "nvidia", "cu13").is_dir(), reason="cudasim needs a CUDA 13 build of torch"
 )
 
 

@@ -273,13 +273,15 @@ JOBS = {
         handles = []
         for _ in range(60):
             handles.append(ctypes.c_void_p(malloc(400 << 10)))  # here
+            ctypes.memset(handles[-1], 1, 400 << 10)
             train_step()
     """),
     "native": (None, "no Python holder found", 400, """
         losses = []
         malloc = ctypes.CDLL(None).malloc
+        malloc.restype = ctypes.c_void_p
         for step in range(60):
-            malloc(400 << 10)
+            ctypes.memset(malloc(400 << 10), 1, 400 << 10)
             losses.append(step / 3)
             train_step()
     """),

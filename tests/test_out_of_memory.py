@@ -105,6 +105,21 @@ except Exception as error:
 
 
 @needs_cudasim
+def test_an_evaluation_that_keeps_its_outputs_is_a_leak_by_the_call(tmp_path):
+    source = """
+for _ in range(20):
+    train()
+with torch.no_grad():
+    while True:
+        kept.append(model(torch.ones(2048, 1024, device="cuda")))
+"""
+    (process,), _ = watch(tmp_path, ON_GPU + source, sim=SMALL_GPU, check=False)
+    leak, post_mortem = by_kind(process)["leak"], by_kind(process)["oom"]["post_mortem"]
+    assert leak["summary"].startswith("leak on cuda:0 in evaluation: +8.0 MiB/call") and leak["holder"] == "kept"
+    assert (process["steps"], post_mortem["phase"], post_mortem["cause"]) == (20, "evaluation", "leak")
+
+
+@needs_cudasim
 def test_another_process_on_the_gpu_is_blamed(tmp_path):
     source = """
 import subprocess

@@ -7,13 +7,13 @@ from memwatch.rules.spike import MOST_TRACKED, SpikeRule
 from memwatch.wording import GIB, MIB
 
 
-def feed(steps, rule=None, evaluation=False):
+def feed(steps, rule=None, evaluation=False, memory="cuda:0", inputs_of=lambda rows: ((rows, 8),)):
     """Takes (rows, cost) pairs. Returns the rule and every shape that was ever called a spike."""
     rule, called = rule or SpikeRule(), set()
     for rows, cost in steps:
-        inputs = ((rows, 8),)
+        inputs = inputs_of(rows)
         shape = rule.shapes.get((inputs, evaluation)) or rule.add(inputs, evaluation)
-        shape.steps += 1
+        shape.steps, shape.memory = shape.steps + 1, memory
         if rule.observe(shape, cost):
             called |= {spike.inputs[0][0] for spike in rule.spikes}
     return rule, called
@@ -69,6 +69,23 @@ def test_a_long_evaluation_does_not_become_the_usual_step():
     rule, _ = feed([(8, 100 * MIB)] * 50)
     feed([(64, 900 * MIB)] * 500, rule, evaluation=True)
     assert set(spiking(rule)) == {64}
+
+
+def test_prompts_are_compared_with_prompts_and_not_with_tokens():
+    def generation(lengths):
+        steps = [step for length in lengths for step in [(length, 3 * length * MIB)] + [(1, MIB)] * 80]
+        return {shape.inputs for shape in feed(steps, evaluation=True, inputs_of=lambda n: ((4, n),))[0].spikes}
+
+    assert generation([118, 40]) == generation(range(60, 120, 3)) == set()
+    assert generation([*range(60, 120, 3), 2000, 70]) == {((4, 2000),)}
+
+
+@given(st.integers(0, 10**6))
+def test_host_readings_that_missed_their_peak_make_no_cliff(seed):
+    generator = random.Random(seed)
+    rows = [generator.randint(16, 256) for _ in range(300)]
+    steps = ((n, int(n * MIB * generator.choice([0.01, 0.4, 1, 1]))) for n in rows)
+    assert feed(steps, memory="host")[1] == set()
 
 
 @given(st.integers(0, 10**6), st.sampled_from([1, 2]), st.integers(1, 64))

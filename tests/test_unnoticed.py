@@ -104,7 +104,8 @@ for name in ("module", "in place", "fullgraph", "whole step"):
     for _ in range(10):
         step(forward, optimizer, torch.ones(2, 4))
     print(name, counter.frame_count, counter.op_count, next(model.parameters()).sum().item())
-print(dict(torch._dynamo.utils.counters["stats"]), dict(torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER))
+recompiles = sum(count - 1 for count in torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.values())
+print(dict(torch._dynamo.utils.counters["stats"]), recompiles)
 print(torch.export.export(plain, (torch.ones(2, 4),)).graph_module.code)
 """
 

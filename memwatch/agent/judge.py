@@ -81,19 +81,22 @@ class Judge:
             self._faults.attempt("early warning", self.pressure.observe_device, device, usual, max(peaks), self.steps)
 
     def _note_host(self, samples: list[Sample], levels: Levels, first: int, now: float) -> None:
-        held, resident = [], 0
-        for shape, _, series, position, _, host, _ in samples:
+        held, resident, transient, largest = [], 0, 0, 0
+        for shape, _, series, position, _, host, cost in samples:
+            if cost and cost > transient:
+                transient = cost
             if host and series:
                 levels["host", series].append((position, host[0], shape.size))
                 held.append(host[0])
-                resident = host[1]
+                resident, largest = host[1], max(largest, shape.size)
                 last = series, position
+        self.leaks.host_transient = max(self.leaks.host_transient, transient, 4 * largest)
         if held:
             if last[0] != "evaluation":
                 levels["host", "resident"].append((last[1], resident, 0))
             if self._file_backed is None or self.steps < 10:
                 self._file_backed = max(0, (self._memories.host.rss() or 0) - resident)
-            peak = max(resident, max(held) + max([sample[6] or 0 for sample in samples])) + self._file_backed
+            peak = max(resident, max(held) + transient) + self._file_backed
             self._memories.traces["host"].add((first, self.steps, now, min(held), max(held), peak))
 
     def _observe_costs(self, samples: list[Sample]) -> None:

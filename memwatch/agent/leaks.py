@@ -31,7 +31,9 @@ Level = tuple[int, int, int]  # position in the series, bytes, and the size of t
 # An evaluation that collects its outputs, or a job that loads its data, grows for a while and then stops.
 _QUIET_EVALUATION_CALLS = 2000
 _QUIET_CLOCK_SECONDS = 120
-_CLOCK_SHARE_THAT_MATTERS = 0.25
+_SHARE_THAT_ALWAYS_MATTERS = 0.25
+# With varying shapes, a healthy heap was seen to gain eight times a step's transient memory in freed pieces.
+_FRAGMENTED_STEPS = 20
 
 
 class Pace:
@@ -54,13 +56,14 @@ class Leaks:
     def __init__(self, memories: Memories, alerts: AlertBook, budget: Budget | None) -> None:
         """With no budget, nothing is diagnosed."""
         self.judging = True
+        self.host_transient = 0  # the most that a step or its batch has taken on the host
         self._memories, self._alerts, self._budget = memories, alerts, budget
         self._rules: dict[tuple[str, Series], LeakRule] = {}
         self._positions: dict[tuple[str, Series], int] = {}
         self._paces: dict[Series, Pace] = {}
         self._diagnoses: dict[str, LeakDiagnosis | None] = {}  # None until the training thread starts it
         self._logged_holders: dict[str, str | None] = {}
-        self._steps = self._ticks = 0
+        self._steps = 0
 
     def step_seconds(self) -> float | None:
         pace = self._paces.get("steps") or self._paces.get("calls")
@@ -102,7 +105,8 @@ class Leaks:
 
     def blame(self, memory: str, leak: Leak) -> Alert:
         """The leak has ended in a failed allocation."""
-        alert = self._fire(memory, "steps", leak, Forecast("critical", 0, 0.0))
+        verdict = self.verdict(memory)
+        alert = self._fire(memory, verdict[0] if verdict else "steps", leak, Forecast("critical", 0, 0.0))
         if memory in self._diagnoses:
             self._conclude(memory)
         return alert
@@ -112,12 +116,11 @@ class Leaks:
 
     def diagnose(self) -> bool:
         """Called on the training thread, between steps. True while there is more to do."""
-        self._ticks += 1
         for memory in list(self._diagnoses):
             diagnosis = self._start_diagnosis(memory)
-            self._add(memory, diagnosis.advance(self._steps if "evaluation" not in self._paces else self._ticks))
-            self._ticks = max(self._ticks, self._steps)
-            if diagnosis.done:
+            if is_firing := self._alerts.firing("leak", memory):
+                self._add(memory, diagnosis.advance(self._position(memory)))
+            if diagnosis.done or not is_firing:
                 self._end_diagnosis(memory)
         return bool(self._diagnoses)
 
@@ -152,8 +155,12 @@ class Leaks:
         pace = (self._paces[series].seconds() if series in self._paces else None) or self.step_seconds()
         outlook = forecast(leak, headroom if pace else None, limit, pace or 0.0, seconds_left(time.time()))
         position = self._positions[memory, series]
-        if series == "clock" and leak.grown_bytes < _CLOCK_SHARE_THAT_MATTERS * (limit or 1 << 62):
-            outlook = outlook._replace(severity="info")
+        if leak.grown_bytes < _SHARE_THAT_ALWAYS_MATTERS * (limit or 1 << 62):
+            if series == "clock":
+                outlook = outlook._replace(severity="info")
+            elif series == "resident" and leak.grown_bytes < _FRAGMENTED_STEPS * self.host_transient:
+                self._alerts.resolve("leak", memory, self._steps)
+                return
         quiet_until = {"evaluation": _QUIET_EVALUATION_CALLS, "clock": _QUIET_CLOCK_SECONDS}.get(series, 0)
         if position >= quiet_until or outlook.severity != "info":
             self._fire(memory, series, leak, outlook)
@@ -195,9 +202,13 @@ class Leaks:
         self._diagnoses[memory] = diagnosis = self._diagnoses[memory] or LeakDiagnosis(memory, rate, self._budget)
         return diagnosis
 
+    def _position(self, memory: str) -> int:
+        verdict = self.verdict(memory)
+        return self._positions[memory, "evaluation"] if verdict and verdict[0] == "evaluation" else self._steps
+
     def _conclude(self, memory: str) -> None:
         if self._alerts.firing("leak", memory):
-            self._add(memory, self._start_diagnosis(memory).conclude(self._steps))
+            self._add(memory, self._start_diagnosis(memory).conclude(self._position(memory)))
         self._end_diagnosis(memory)
 
     def _add(self, memory: str, finding: Finding | None) -> None:

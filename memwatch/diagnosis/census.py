@@ -40,7 +40,7 @@ Result = TypeVar("Result")
 SAMPLE = 500
 _GLANCE = 3
 # The CPU seconds after which each stage gives up, and the census as a whole.
-_VARIABLES_SECONDS, _HEAP_SECONDS, _LIBRARIES_SECONDS, _GRAPHS_SECONDS, _MOST_SECONDS = 0.3, 0.08, 0.15, 0.25, 0.6
+_VARIABLES_SECONDS, _HEAP_SECONDS, _LIBRARIES_SECONDS, _GRAPHS_SECONDS, _MOST_SECONDS = 0.3, 0.08, 0.4, 0.25, 0.7
 _MOST_KEYS = 64
 _TRIFLE_BYTES = 32
 _NUMBERS = frozenset(map(id, (int, float, bool, type(None))))

@@ -35,11 +35,11 @@ class HostPeak:
             self._file_backed = (self._probe.rss() or 0) - self._start[1]
             self._sampling.set()
 
-    def sample(self) -> None:
+    def sample(self, whatever_it_costs: bool = True) -> None:
         start = self._start
         if start is None:
             return
-        if self._heap_budget.allows():
+        if whatever_it_costs or self._heap_budget.allows():
             began = time.thread_time()
             held, anonymous = self._probe.read() or start
             self._heap_budget.spend(time.thread_time() - began)
@@ -68,4 +68,4 @@ class HostPeak:
     def _sample_while_asked(self) -> None:
         while self._sampling.wait() and not self._closed:
             time.sleep(_INTERVAL)
-            self.sample()
+            self.sample(whatever_it_costs=False)

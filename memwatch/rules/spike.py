@@ -23,12 +23,13 @@ _FARTHEST_NEIGHBOUR = 3  # a much smaller input predicts nothing
 class ShapeCost:
     """One input shape, in training or in evaluation, and the bytes that it takes above its step's starting level."""
 
-    __slots__ = ("cost", "evaluation", "inputs", "label", "last_step", "latest", "memory", "readings", "size", "steps")
+    __slots__ = "cost decodes evaluation inputs label last_step latest memory readings size steps".split()  # noqa: SIM905
 
     def __init__(self, inputs: Inputs, evaluation: bool) -> None:
         self.inputs = inputs
         self.evaluation = evaluation
         self.size = sum(map(prod, inputs))
+        self.decodes = False  # one token of a generation
         self.label = b""  # the inputs as the ring stores them
         self.memory = "host"
         self.steps = self.readings = 0
@@ -68,13 +69,16 @@ class SpikeRule:
         self._ticks = 0
         self._next_review = SETTLING_STEPS
         self._suspects: dict[ShapeCost, int] = {}  # and the tick at which each is due
-        self._trains = False
+        self._trains = self._has_prompts = False
 
     def add(self, inputs: Inputs, evaluation: bool) -> ShapeCost:
         if len(self.shapes) >= MOST_TRACKED:
             self._forget_half()
         self.distinct += 1
         self.shapes[inputs, evaluation] = shape = ShapeCost(inputs, evaluation)
+        if evaluation and inputs and len(inputs[0]) == 2:
+            self._has_prompts |= inputs[0][1] > 1
+            shape.decodes = self._has_prompts and inputs[0][1] == 1
         return shape
 
     def observe(self, shape: ShapeCost, cost: int | None) -> bool:
@@ -85,7 +89,8 @@ class SpikeRule:
         if not shape.evaluation and not self._trains:
             self._trains = True
             self._recent.clear()
-        if shape.cost is not None and shape.evaluation != self._trains:
+        # Beside the tokens that follow it, every prompt would be a spike.
+        if shape.cost is not None and shape.evaluation != self._trains and not shape.decodes:
             self._recent.append(shape.cost)
         return self._ticks >= self._next_review and self.review()
 
@@ -112,7 +117,7 @@ class SpikeRule:
         cheap = [
             other
             for other in self.shapes.values()
-            if other.cost is not None and other.cost * GAP_RATIO <= cost and list(map(len, other.inputs)) == layout
+            if other.cost and other.cost * GAP_RATIO <= cost and list(map(len, other.inputs)) == layout
         ]
         return min(
             cheap, key=lambda other: (other.evaluation != shape.evaluation, abs(other.size - shape.size)), default=None
@@ -135,11 +140,19 @@ class SpikeRule:
         cliff = (
             neighbour is not None
             and (neighbour.evaluation == shape.evaluation or shape.evaluation)
-            and is_cliff(cost, shape.size, max(neighbour.cost or 0, self.usual), neighbour.size)
+            and is_cliff(cost, shape.size, max(neighbour.cost or 0, self._least_expected(shape)), neighbour.size)
         )
         if cliff or self._is_outlier(shape, cost):
             return Spike(shape, cost, self.usual, neighbour, cliff, self._trains)
         return None
+
+    def _least_expected(self, shape: ShapeCost) -> int:
+        """The host is sampled, so its readings can be far too low, and a cheap neighbour proves little."""
+        if shape.memory != "host":
+            return self.usual
+        others = [other for other in self.shapes.values() if other is not shape and other.size <= 1.5 * shape.size]
+        costs = sorted(other.cost for other in others if other.cost is not None and other not in self.spikes)
+        return max(self.usual, costs[round(0.9 * (len(costs) - 1))] if costs else 0)
 
     def _is_outlier(self, shape: ShapeCost, cost: int) -> bool:
         ordinary = self.usual
