@@ -166,6 +166,17 @@ def test_the_ring_gives_back_the_last_steps_with_whole_shapes(inputs, steps):
     assert kept == inputs[: len(kept)] and len(kept) >= min(5, len(inputs))
 
 
+def test_only_rings_that_stay_unused_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(ring, "FOLDER", str(tmp_path))
+    live, abandoned = ring.Ring(), ring.Ring().path
+    ring.remove_abandoned(-1)
+    assert ring.read_file(abandoned)
+    ring.remove_abandoned(60)
+    assert ring.read_file(abandoned)
+    ring.remove_abandoned(-1)
+    assert [str(path) for path in tmp_path.iterdir()] == [live.path]
+
+
 @given(st.text(min_size=1, max_size=200), st.text(min_size=1, max_size=200))
 def test_any_run_name_has_a_folder_of_its_own_inside_the_root(name, other):
     folder = layout.run_folder(Path("/root"), name)
@@ -204,6 +215,7 @@ def test_pruning_removes_the_oldest_finished_runs_only(tmp_path):
             os.utime(file, (time.time() - days * 86400,) * 2)
         if name != "live":
             writer.close()
-    prune(tmp_path, int(3.5 * (writers["old"].folder / layout.PROCESS_FILE).stat().st_size))
+    prune(tmp_path, "gpu-07", int(3.5 * (writers["old"].folder / layout.PROCESS_FILE).stat().st_size))
     assert {run.name for run in (tmp_path / "runs").iterdir()} == {"live", "old", "today"}
+    assert {link.resolve().parent.name for link in tmp_path.glob("nodes/*/watched/*")} == {"live", "today"}
     writers["live"].close()

@@ -77,8 +77,8 @@ def test_a_gate_that_watched_nothing_does_not_pass():
     ("ending", "status", "returncode", "alerts"),
     [
         ("raise ValueError", "failed", 1, []),
-        ("time.sleep(0.5); os._exit(0)", "finished", 0, []),
-        ("time.sleep(0.5); model(torch.ones(9, 4)); os.kill(os.getpid(), 9)", "killed", -9, ["killed"]),
+        ("os._exit(0)", "finished", 0, []),
+        ("model(torch.ones(9, 4)); os.kill(os.getpid(), 9)", "killed", -9, ["killed"]),
     ],
 )
 def test_endings(tmp_path, ending, status, returncode, alerts):
@@ -86,6 +86,13 @@ def test_endings(tmp_path, ending, status, returncode, alerts):
     assert (process["status"], done.returncode, process["steps"]) == (status, returncode, 20)
     assert [alert["kind"] for alert in process["alerts"]] == alerts
     assert ("vanished without exiting in step 21 (backward, input 9x4)" in done.stderr) == bool(alerts)
+
+
+def test_a_death_inside_the_first_model_call_is_recorded(tmp_path):
+    source = LOOP + "model.register_forward_pre_hook(lambda *_: os.kill(os.getpid(), 9)); train(1)"
+    (process,), _ = watch(tmp_path, source, check=False)
+    assert (process["status"], process["steps"]) == ("killed", 0)
+    assert process["in_flight"] == {"step": 1, "phase": "forward", "inputs": [[2, 4]]}
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

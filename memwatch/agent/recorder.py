@@ -1,5 +1,7 @@
 """Keeps the recording written and the node's service running. Called on the background thread."""
 
+import subprocess
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -8,10 +10,12 @@ from memwatch.recording import layout
 from memwatch.recording.model import History, Process
 from memwatch.recording.prune import prune
 from memwatch.recording.writer import Writer
+from memwatch.service.address import service_runs
 from memwatch.service.launch import ensure_service
 from memwatch.settings import Settings
 
 _HISTORY_EVERY = 3  # snapshots
+_MOST_QUICK_LAUNCHES = 10
 
 
 class Recorder:
@@ -26,7 +30,8 @@ class Recorder:
         self.writer: Writer | None = None
         self.trouble: str | None = None
         self._settings, self._describe, self._history, self._files = settings, describe, history, files
-        self._asked_rank = self._writes = 0
+        self.is_set_up = threading.Event()
+        self._asked_rank = self._writes = self._launches = 0
         self._logged = False
 
     def record(self) -> float:
@@ -43,17 +48,25 @@ class Recorder:
         return 1
 
     def keep_service(self) -> float:
-        if self.writer and self._settings.serve:
-            ensure_service(self._settings)
-        return 6
+        try:
+            if self.writer and self._settings.serve:
+                self._launches = 0 if service_runs(self._settings) else self._launches + 1
+                if self._launches == _MOST_QUICK_LAUNCHES:
+                    log(f"the service does not start; see service.log under {self._settings.dir / 'nodes'}")
+                ensure_service(self._settings)
+        except OSError:  # the disk, which `record` tells of
+            pass
+        finally:
+            self.is_set_up.set()
+        return 6 if self._launches < _MOST_QUICK_LAUNCHES else 600
 
     def prune(self) -> float:
         with suppress(OSError):
-            prune(self._settings.dir, self._settings.keep)
+            prune(self._settings.dir, self._settings.node, self._settings.keep)
         return 86400
 
     def close(self) -> None:
-        with suppress(OSError):
+        with suppress(subprocess.SubprocessError):
             self.keep_service()  # a job that was over in a moment has alerts to deliver too
         if self.writer:
             self.writer.close()

@@ -33,7 +33,7 @@ from memwatch.torch_private import allocator
 from memwatch.torch_private.modules import shortcomings
 
 _DIAGNOSIS_SAVINGS = 3.0  # seconds, so that a young job need not wait for its first answer
-_LAST_WRITE_SECONDS = 10
+_FIRST_WRITE_SECONDS, _LAST_WRITE_SECONDS = 1, 10
 _RECORDED_STEPS = 16
 
 
@@ -82,6 +82,7 @@ class Watch:
         self._examiner.training_thread = threading.get_ident()
         with self._judge.lock:
             self._memories.find_devices()
+        self._recorder.is_set_up.wait(_FIRST_WRITE_SECONDS)  # or a death in step 1 would leave nothing
 
     def describe(self) -> Process:
         if self._final:

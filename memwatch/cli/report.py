@@ -1,6 +1,5 @@
 """`memwatch report`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -34,9 +33,9 @@ def _show(processes: dict[Path, Process], as_json: bool, html: Path | None) -> N
 
         layout.write_output(html, standalone_page(processes))
     if as_json:
-        from memwatch.views.report import run_report
+        from memwatch.views.report import json_text, run_report
 
-        print(json.dumps(run_report(next(iter(processes.values()))["run"], processes.values()), indent=1))
+        print(json_text(run_report(next(iter(processes.values()))["run"], processes.values())), end="")
     elif not html:
         from memwatch.views.terminal import show_run
 

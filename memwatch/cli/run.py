@@ -1,6 +1,5 @@
 """`memwatch run`."""
 
-import json
 import os
 import signal
 import sys
@@ -29,7 +28,7 @@ def run(
 ) -> None:
     """Run a job unchanged, and watch each process in it that calls a model."""
     from memwatch.cli.job import Job
-    from memwatch.views.report import run_report
+    from memwatch.views.report import json_text, run_report
 
     settings, kinds = load_settings(), _parse_kinds(fail_on)
     if report and (report.is_dir() or not os.access(report if report.exists() else report.parent, os.W_OK)):
@@ -38,9 +37,9 @@ def run(
     status = job.wait()
     processes = job.wrap_up(status)
     if report:
-        content = json.dumps(run_report(processes[0]["run"] if processes else settings.run, processes), indent=1)
+        content = json_text(run_report(processes[0]["run"] if processes else settings.run, processes))
         try:
-            write_output(report, content + "\n")
+            write_output(report, content)
         except OSError as error:
             _say(f"cannot write {report}: {error.strerror}")
     alerts = [alert for process in processes for alert in process["alerts"]]

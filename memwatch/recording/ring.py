@@ -3,16 +3,22 @@
 It lies in RAM (/dev/shm), never beside the recording: the training thread writes it, and that may be on NFS.
 """
 
+import fcntl
 import mmap
 import os
+import stat
 import struct
 import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from memwatch.recording.model import InFlight, Inputs, Step
 
 SLOTS = 64
 PREFIX = "memwatch-ring-"
+FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
 # Positions in `Ring.words`, and the values of the one at PHASE.
 STEPS, PHASE, IN_FLIGHT_STEP = 0, 1, 2
 IDLE, FORWARD, BACKWARD, OPTIMIZER, EVALUATION = range(5)
@@ -51,8 +57,9 @@ class Ring:
         self.words = memoryview(self._map).cast("q")
 
     def _map_file(self) -> mmap.mmap:
-        descriptor, self.path = tempfile.mkstemp(prefix=PREFIX, dir="/dev/shm" if os.path.isdir("/dev/shm") else None)
+        descriptor, self.path = tempfile.mkstemp(prefix=PREFIX, dir=FOLDER)
         with open(descriptor, "r+b") as file:
+            fcntl.flock(descriptor, fcntl.LOCK_SH)  # held by the mapping, and so for as long as the ring is in use
             # Real blocks: a write to a hole in a full file system would be SIGBUS.
             file.write(bytes(_SIZE))
             file.flush()
@@ -97,6 +104,22 @@ def read_file(path: str | None, last: int = SLOTS) -> Progress | None:
 def remove_file(path: str | None) -> None:
     if _is_ring(path) and os.path.isfile(str(path)):
         os.unlink(str(path))
+
+
+def remove_abandoned(seconds: float) -> None:
+    """Removes our rings that nobody has settled for this long since they were first found unused."""
+    for path in Path(FOLDER).glob(f"{PREFIX}*"):
+        with suppress(OSError):
+            status = path.lstat()
+            if status.st_uid != os.getuid() or not stat.S_ISREG(status.st_mode):
+                continue
+            with path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if status.st_mode & stat.S_IWUSR:  # the mark of a ring that has not been found unused yet
+                    path.touch()
+                    path.chmod(stat.S_IRUSR)
+                elif time.time() - status.st_mtime > seconds:
+                    path.unlink()
 
 
 def _is_ring(path: str | None) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from memwatch.recording import layout, reader
 from memwatch.recording.model import Process
 from memwatch.settings import Settings
@@ -17,6 +19,11 @@ _INTERNAL = ("format", "id", "run", "launch", "delivery", "ring_file", "kill_cou
 def run_report(run: str | None, processes: Iterable[Process]) -> dict[str, Any]:
     public = [{key: value for key, value in process.items() if key not in _INTERNAL} for process in processes]
     return {"format": REPORT_FORMAT, "run": run, "processes": public}
+
+
+def json_text(report: object) -> str:
+    """The standard library indents in Python, which takes seconds for hundreds of ranks."""
+    return msgspec.json.format(json.dumps(report), indent=1) + "\n"
 
 
 class Report(dict[str, Any]):
