@@ -38,7 +38,7 @@ class Sampler:
         self._next_host = self._next_batch = 0.0
         self._born = perf_counter()
         self._batch_samples = _YOUNG_BATCH_SAMPLES
-        self._host_level = -1
+        self._next_host_step, self._host_level = 0, -1
 
     @property
     def failed(self) -> bool:
@@ -98,7 +98,7 @@ class Sampler:
         """Makes the open segment part of step 1. Returns how many evaluation calls came before."""
         self._judge.restart()
         self.ring.clear()
-        self._previous = _NO_SHAPE
+        self._previous, self._next_host_step = _NO_SHAPE, 0
         for shape in self._rule.shapes.values():
             shape.last_step = -1
             shape.steps = shape.steps if shape.evaluation else min(shape.steps, 1)
@@ -121,7 +121,7 @@ class Sampler:
         if self._failures.unsettled:
             counts = self._failures.segment_closed(series == "steps") and counts
         now = perf_counter()
-        if series and now >= self._next_host:
+        if series and (now >= self._next_host or steps >= self._next_host_step):
             host = self._read_host(now, steps)
         judge = self._judge
         if series == "steps" or series == "calls":
@@ -140,7 +140,8 @@ class Sampler:
     def _read_host(self, now: float, steps: int) -> tuple[int, int] | None:
         host, age = self._memories.read_host(), now - self._born
         rest = (perf_counter() - now) * min(_HOST_REST, 100 + 100 * age + steps / 3)
-        self._next_host = now + min(rest, 0.02 + age / 30)  # some thirty readings over any leak that began early
+        # However dear they are, the leak rule needs some tens of readings over the later part of a run.
+        self._next_host, self._next_host_step = now + min(rest, 0.02 + age / 30), steps + 4 + steps // 100
         self._host_level = host[0] if host else -1
         return host
 

@@ -105,11 +105,7 @@ class PeakTracer:
             pattern = site.module and re.sub(r"(?<![^.])\d+(?![^.])", "*", site.module)
             key = pattern, site.module_class, site.places[:1]
             totals[key] += count
-            if (
-                sites.setdefault(key, site).module != site.module
-                and count * 10 >= totals[key] - count
-                and pattern != "*"
-            ):
+            if sites.setdefault(key, site).module != site.module and count * 10 >= totals[key] - count:
                 sites[key] = sites[key]._replace(module=pattern)
         return [Rise(sites[key], count) for key, count in totals.most_common(MOST_LINES)]
 

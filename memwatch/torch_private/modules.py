@@ -171,11 +171,10 @@ def input_shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
             if not waiting or len(found) == MOST_INPUTS:
                 break
             value = waiting.pop()
-            kind: type = type(value)
-            if issubclass(kind, Tensor):
+            if issubclass(type(value), Tensor):
                 if not value.is_nested:  # whose sizes are not plain numbers
                     found.append(value.shape)
-            elif members := _members_of(kind):
+            elif members := _members_of(type(value)):  # type: ignore[arg-type]
                 waiting += [*islice(members(value), MOST_INPUTS)][::-1]
     return tuple(found)
 
