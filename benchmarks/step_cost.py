@@ -186,7 +186,8 @@ def show(workload, blocks):
             middle = differences[len(own) // 4 : -(len(own) // 4)]
             added[name] = mean(middle) + mean(threads for _, threads in own)
             doubt = 3 * stdev(middle) / len(middle) ** 0.5
-            ratio = f"{added['memwatch'] / added[name]:6.2f}x" if name not in ("memwatch", "bare again") else ""
+            is_clear = name != "bare again" and added[name] > 2 * abs(added["bare again"]) + doubt
+            ratio = f"{added['memwatch'] / added[name]:6.2f}x" if is_clear and added["memwatch"] > 0 else "in the noise"
             print(f"  {name:20}{added[name] * 1e6:9.1f} us +-{doubt * 1e6:6.1f}   {ratio}")
 
 

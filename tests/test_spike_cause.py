@@ -119,7 +119,7 @@ def either(request):
 
 def test_attention_is_found_the_first_time_that_a_long_sequence_comes(either):
     finding = either["attention"]
-    assert finding["cause"].startswith("* (Mixer) at train.py:")
+    assert finding["cause"].startswith("model.* (Mixer) at train.py:")
     assert finding["lines"][0]["code"].endswith("# attention")
     assert "scaled_dot_product_attention" in finding["advice"]
 

@@ -51,6 +51,7 @@ def blame_lines(rises: Sequence[Rise], needless_graph: bool) -> Finding:
     major = [rise.site.places[0] for rise in rises if rise.site.places and rise.bytes * 10 >= count]
     lines = user_lines([*major, *site.places])
     where = [site.module if site.module == site.module_class else f"{site.module} ({site.module_class})"]
+    where = [name and name.replace("*", "model.*", name.startswith("*")) for name in where]  # a Sequential's layers
     where += [f"{line['file'].rpartition('/')[2]}:{line['line']}" for line in user_lines(site.places[:1])]
     cause = f"{' at '.join(filter(None, where)) or 'library code'} raised the peak most, by {format_bytes(count)}"
     advice = _NO_GRAD if needless_graph else _advice(site.module_class, user_lines(major))
