@@ -19,8 +19,9 @@ test: $(VENV)/installed-test test-tools
 
 # Compose comes from conda-forge, because Debian 12's is too old. Without micromamba its one test is skipped.
 test-tools:
-	dpkg -s $(DEBIAN) >/dev/null 2>&1 || { $(SUDO) apt-get update && \
-		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $(DEBIAN); }
+	missing=$$(for name in $(DEBIAN); do dpkg -s $$name 2>/dev/null | grep -q 'ok installed' || echo $$name; done); \
+	test -z "$$missing" || { $(SUDO) apt-get update && \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $$missing; }
 	test -x $(TOOLS)/bin/docker-compose || ! command -v micromamba >/dev/null || \
 		micromamba create -q -y -p $(TOOLS) -c conda-forge docker-compose
 
