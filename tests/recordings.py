@@ -110,7 +110,8 @@ def _stand_in():
         if flight := process.pop("flight", None):  # known to the ring alone, as between two snapshots
             steps = ring.Ring()
             steps.set_steps(flight - 1)
-            steps.begin(flight, ring.label(((16, 4096),)))
+            steps.set_inputs(ring.label(((16, 4096),)))
+            steps.words[ring.IN_FLIGHT_STEP] = flight
             steps.words[ring.PHASE], process["ring_file"] = ring.BACKWARD, steps.path
         if not (writer and writer.is_intact()):
             writer = Writer(settings.dir, process)

@@ -106,6 +106,7 @@ def peaks():
     return found
 
 def interrupt():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background inherits "ignore"
     parse, cudnn_log.parse_execution = cudnn_log.parse_execution, lambda _: signal.raise_signal(signal.SIGINT)
     try:
         reader().step(lines(5))
