@@ -225,7 +225,7 @@ JOBS = {
     "a library's global": ("logging", "gains 1 LogRecord object a step", 100, """
         import logging.handlers
         logging.getLogger().addHandler(logging.handlers.BufferingHandler(10**9))
-        for _ in range(40):
+        for _ in range(200):  # libraries are searched late, and the storing line is sought after that
             logging.getLogger().warning("input %s", batch())  # here
             train_step()
     """),
