@@ -4,6 +4,7 @@ import copy
 import json
 import threading
 from collections import UserDict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -209,7 +210,48 @@ def test_threads_calling_models_all_get_their_results():
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
     assert results == [True] * 2000
-    assert 500 <= process()["steps"] <= 2001
+    assert (process()["steps"], list(shapes(evaluation=True))) == (2001, ["[[2, 4]]"])
+
+
+class Meeting(nn.Module):
+    """Every caller is inside it at the same moment."""
+
+    def __init__(self, barrier):
+        super().__init__()
+        self.first, self.second, self.barrier = nn.Linear(4, 8), nn.Linear(8, 4), barrier
+
+    def forward(self, x):
+        hidden = self.first(x)
+        self.barrier.wait(60)
+        return self.second(hidden)
+
+
+@pytest.mark.parametrize("models", [1, 4])
+def test_overlapping_calls_each_count_once_and_no_shape_is_charged_with_their_sum(models):
+    barrier = threading.Barrier(4)
+    served = [Meeting(barrier).eval() for _ in range(models)]
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(10):
+            list(pool.map(lambda caller: served[caller % models](torch.ones(2, 4)), range(4)))
+    seen = process()
+    assert seen["steps"] == 40
+    assert [(shape["inputs"], shape["peak_bytes"]) for shape in seen["shapes"]] == [([[2, 4]], None)]
+
+
+def test_branches_that_a_model_runs_on_threads_are_no_steps():
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.branches = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.ReLU()) for _ in range(3))
+
+        def forward(self, x):
+            return sum(pool.map(lambda branch: branch(x[:1]), self.branches))
+
+    model = Branching().eval()
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(5):
+            model(torch.ones(2, 4))
+    assert (process()["steps"], shapes(evaluation=True)) == (5, {"[[2, 4]]": 5})
 
 
 def test_a_second_start_is_harmless_and_a_restart_is_a_new_attempt():

@@ -3,6 +3,7 @@
 import atexit
 import sys
 import threading
+from collections.abc import Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -26,8 +27,24 @@ _PART = "watching steps"
 CLOCK_SECONDS = 5.0
 
 
-def _ignore(_: object) -> None:
-    pass
+class _Waiting:
+    """Listens to model calls while no watch does: the first of them starts one."""
+
+    def __init__(self, first_call: Callable[[], "Watch | None"]) -> None:
+        self._first_call = first_call
+
+    def model_called(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if watch := self._first_call():
+            watch.steps.model_called(model, args, kwargs)
+
+    def called_beside(self) -> None:
+        if watch := self._first_call():
+            watch.steps.called_beside()
+
+    def model_returned(self, _error: BaseException | None) -> None:
+        pass
+
+    returned_beside = model_returned
 
 
 class Agent:
@@ -41,7 +58,7 @@ class Agent:
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
         self._failed_at_step: int | None = None
-        self._calls = ModelCalls(self._before_first_call, _ignore, self._give_up)
+        self._calls = ModelCalls(_Waiting(self._first_call), self._give_up)
         for hook in (self._before_optimizer, self._after_optimizer, self.mark_step):
             hide_from_dynamo(hook)
         self._undo = [
@@ -73,7 +90,7 @@ class Agent:
         if is_dynamo_compiling():
             return
         try:
-            if watch := self._stepping or self._first_call():
+            if watch := self._first_call():
                 watch.steps.mark(None if batch is None else input_shapes((batch,), {}))
         except Exception as error:
             self._give_up(error)
@@ -117,29 +134,24 @@ class Agent:
             self.begin_watch()
 
     def _first_call(self) -> "Watch | None":
-        if not self._armed:
-            return None
-        with self._lock:
-            watch = None if torch.utils.data.get_worker_info() else self.begin_watch()
-            self._armed = False
-            if self._timer:
-                self._timer.cancel()
-            if watch:
-                watch.saw_first_step()
-                self._step_with(watch)
-            return watch
+        if self._armed:
+            with self._lock:  # threads that come meanwhile wait here, so that their calls count too
+                if self._armed:
+                    self._begin_stepping()
+        return self._stepping
 
-    def _before_first_call(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if watch := self._first_call():
-            watch.steps.model_called(model, args, kwargs)
+    def _begin_stepping(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if watch := None if torch.utils.data.get_worker_info() else self.begin_watch():
+            watch.saw_first_step()
+            self._step_with(watch)
+        self._armed = False
 
     def _step_with(self, watch: "Watch | None") -> None:
         """Model calls go straight to the watch: each Python call on the way would cost a microsecond a step."""
         self._stepping = watch
-        hooks = (watch.steps.model_called, watch.steps.model_returned) if watch else (self._before_first_call, _ignore)
-        for hook in hooks:
-            hide_from_dynamo(hook)
-        self._calls.before, self._calls.after = hooks
+        self._calls.tell(watch.steps if watch else _Waiting(self._first_call))
 
     def _before_optimizer(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
         if is_dynamo_compiling():

@@ -16,8 +16,9 @@ from memwatch.probes.cuda import DeviceProbe, Reading
 from memwatch.rules.leak import TICK
 from memwatch.rules.spike import ShapeCost
 
-# The shape; whether its cost counts; the series and position; the devices; the host's levels; the host's cost.
-Sample = tuple[ShapeCost, bool, Series | None, int, Sequence[Reading], tuple[int, int] | None, int | None]
+# The shape; whether its cost is a usual one; the series and position; the devices; the host's levels; the host's cost;
+# whether other threads' calls had a share in the cost.
+Sample = tuple[ShapeCost, bool, Series | None, int, Sequence[Reading], tuple[int, int] | None, int | None, bool]
 Levels = defaultdict[tuple[str, Series], list[Level]]
 
 
@@ -66,7 +67,7 @@ class Judge:
         self, device: DeviceProbe, seen: list[tuple[Sample, Reading]], levels: Levels, first: int, now: float
     ) -> None:
         usual, told, told_at = [], None, 0
-        for (shape, counts, series, position, _, _, _), reading in seen:
+        for (shape, counts, series, position, _, _, _, _), reading in seen:
             if counts:
                 usual.append(reading)
             # A level that stands still tells the leak rule nothing new.
@@ -82,7 +83,7 @@ class Judge:
 
     def _note_host(self, samples: list[Sample], levels: Levels, first: int, now: float) -> None:
         held, resident, transient, largest = [], 0, 0, 0
-        for shape, _, series, position, _, host, cost in samples:
+        for shape, _, series, position, _, host, cost, _ in samples:
             if cost and cost > transient:
                 transient = cost
             if host and series:
@@ -103,7 +104,8 @@ class Judge:
         rule, devices = self.spikes.rule, self._memories.devices
         changed = False
         last: tuple[object, ...] = ()
-        for shape, counts, _, _, readings, _, cost in samples:
+        for shape, usual, _, _, readings, _, cost, shared in samples:
+            counts = usual and not shared
             if readings and (shape, readings) == last and counts:  # as in most steps of a settled job
                 changed |= rule.observe(shape, shape.latest)
                 continue

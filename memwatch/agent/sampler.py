@@ -28,6 +28,8 @@ class Sampler:
     def __init__(self, memories: Memories, judge: Judge, look: CloseLook, failures: Failures, steps: Ring) -> None:
         self.ring = steps
         self.shape: ShapeCost | None = None  # of the open segment
+        self.calls_beside = 0  # under way on other threads
+        self.shared = False  # with such calls, so that the segment's peak is not its own shape's doing
         self._previous = _NO_SHAPE
         self._memories, self._judge, self._look, self._failures = memories, judge, look, failures
         self._devices = memories.devices
@@ -130,7 +132,9 @@ class Sampler:
             else:
                 self.ring.add(steps, now + judge.clock_offset, self._host_level, -1, shape.label)
         self._words[PHASE] = IDLE
-        judge.waiting.append((shape, counts, series, position, readings, host, host_cost))
+        judge.waiting.append((shape, counts, series, position, readings, host, host_cost, self.shared))
+        if self.shared:
+            self.shared = self.calls_beside > 0 and series == "calls"
         judge.steps = steps
         if now >= self._next_batch or len(judge.waiting) >= self._batch_samples:
             self._batch_samples = _YOUNG_BATCH_SAMPLES if steps < _YOUNG_STEPS else _BATCH_SAMPLES

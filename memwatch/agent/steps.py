@@ -49,6 +49,18 @@ class StepFinder:
             self._sampler.ring.set_steps(self.steps)
         self._sampler.call_ended(error)
 
+    def called_beside(self) -> None:
+        self._sampler.calls_beside += 1
+        self._sampler.shared = not self._trains
+
+    def returned_beside(self, error: BaseException | None) -> None:
+        if error is not None:
+            self._sampler.call_ended(error)
+        elif not self._trains:
+            self.steps += 1
+            self._sampler.ring.set_steps(self.steps)
+        self._sampler.calls_beside -= 1
+
     def optimizer_stepped(self, by_hand: bool = False) -> None:
         sampler = self._sampler
         if sampler.shape is None or self._by_hand is not by_hand:

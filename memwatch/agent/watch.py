@@ -56,7 +56,7 @@ class Watch:
         self._examiner = Examiner(memories, self._ring, self._breakdown, study, budget, faults)
         self.failures = Failures(self._examiner, judge, study, alerts, faults)
         self.sampler = Sampler(memories, judge, self._look, self.failures, self._ring)
-        self.failures.open_shape = lambda: self.sampler.shape
+        self.failures.open_shape = lambda: None if self.sampler.shared else self.sampler.shape
         self.steps = StepFinder(self.sampler)
         self._surroundings = around = Surroundings(memories, judge)
         self._recorder = recorder = Recorder(settings, self.describe, self._history, self._examiner.files)

@@ -6,8 +6,9 @@ from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, wraps
 from itertools import islice
+from threading import Lock, get_ident
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -69,45 +70,52 @@ def own_parameters(model: Module) -> Iterator[Tensor]:
         yield from (value for _, value in vars(module).get("_parameters", {}).items() if value is not None)
 
 
+class Listener(Protocol):
+    """One outermost call at a time is measured. Those that other threads make meanwhile run beside it."""
+
+    def model_called(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> None: ...
+    def model_returned(self, error: BaseException | None, /) -> None: ...
+    def called_beside(self) -> None: ...
+    def returned_beside(self, error: BaseException | None, /) -> None: ...
+
+
 class ModelCalls:
-    """Wraps `Module.__call__`. A model is a module with parameters, so losses, metrics and transforms are not.
+    """Wraps `Module.__call__`. A model is a module with parameters, so losses, metrics and transforms are not."""
 
-    `before` and `after` may be replaced at any time, by functions that are hidden from Dynamo.
-    """
-
-    def __init__(
-        self,
-        before: Callable[[Module, tuple[Any, ...], dict[str, Any]], None],
-        after: Callable[[BaseException | None], None],
-        on_fault: Callable[[Exception], None],
-    ) -> None:
-        self.before, self.after = before, after
+    def __init__(self, listener: Listener, on_fault: Callable[[Exception], None]) -> None:
+        self.tell(listener)
         self.models: dict[int, weakref.ref[Module]] = {}
+        self._parts: set[int] = set()
+        self._measuring = measuring = Lock()
         models, original = self.models, Module.__call__
         # Doing what torch's own `__call__` does, in its place, spares every module a second frame.
         direct = original is getattr(Module, "_wrapped_call_impl", None) and hasattr(Module, "_compiled_call_impl")
-        # Not per thread: DataParallel's replicas run on threads of their own, inside the outer call.
-        busy = stopped = False
+        calling: set[int] = set()  # the threads that are inside a model
+        stopped = False
 
         @wraps(original)
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            nonlocal busy
             # First, so that Dynamo sees none of our state and puts no guard on it.
             if is_dynamo_compiling():
                 return original(module, *args, **kwargs)
             plain = direct and module._compiled_call_impl is None
             if (
-                busy
+                (thread := get_ident()) in calling
+                or stopped
                 or (id(module) not in models and not self._add_if_model(module))
                 or _graph_task() != -1  # a checkpoint's recomputation
                 or _COMPILER.get("_is_compiling_flag")  # `is_compiling()` without its two calls
                 or _jit_tracing()
             ):
                 return module._call_impl(*args, **kwargs) if plain else original(module, *args, **kwargs)
-            busy, raised = True, None
+            measured, raised = measuring.acquire(False), None
             try:
+                calling.add(thread)
                 try:
-                    self.before(module, args, kwargs)
+                    if measured:
+                        self._listener.model_called(module, args, kwargs)
+                    else:
+                        self._listener.called_beside()
                 except Exception as fault:
                     on_fault(fault)
                 return module._call_impl(*args, **kwargs) if plain else original(module, *args, **kwargs)
@@ -116,37 +124,56 @@ class ModelCalls:
                 raise
             finally:
                 try:
-                    self.after(raised)
+                    if measured:
+                        self._listener.model_returned(raised)
+                    else:
+                        self._listener.returned_beside(raised)
                 except Exception as fault:
                     on_fault(fault)
                 finally:
-                    busy, raised = stopped, None  # an error kept in its own traceback's frame would be a cycle
+                    raised = None  # an error kept in its own traceback's frame would be a cycle
+                    calling.discard(thread)
+                    if measured:
+                        measuring.release()
 
         def remove() -> None:
-            nonlocal busy, stopped
-            busy = stopped = True  # for whoever has wrapped or kept our wrapper since
+            nonlocal stopped
+            stopped = True  # for whoever has wrapped or kept our wrapper since
             if Module.__call__ is call:
                 Module.__call__ = original  # type: ignore[method-assign]
 
         hide_from_dynamo(call, callees_too=False)
-        for ours in (self._add_if_model, before, after, on_fault):
+        for ours in (self._add_if_model, on_fault):
             hide_from_dynamo(ours)
         self.remove = remove
         Module.__call__ = call  # type: ignore[method-assign]
 
+    def tell(self, listener: Listener) -> None:
+        for hook in (listener.model_called, listener.model_returned, listener.called_beside, listener.returned_beside):
+            hide_from_dynamo(hook)
+        self._listener = listener
+
     def _add_if_model(self, module: Module) -> bool:
         attributes = vars(module)
-        if not (attributes.get("_parameters") or attributes.get("_modules")):
+        # DataParallel's replicas run on threads of their own, inside the outer call.
+        if not (attributes.get("_parameters") or attributes.get("_modules")) or attributes.get("_is_replica"):
             return False
         try:
             first = next(own_parameters(module), None)
-            if first is None or _is_abstract(first):
+            if first is None or _is_abstract(first) or (self._measuring.locked() and self._is_part(module)):
                 return False
         except Exception:  # a module that keeps its parts in some way of its own
             return False
         models, key = self.models, id(module)
         models[key] = weakref.ref(module, lambda _: models.pop(key, None))
         return True
+
+    def _is_part(self, module: Module) -> bool:
+        """A model may run its branches on threads."""
+        if id(module) not in self._parts:
+            alive = [model for reference in list(self.models.values()) if (model := reference()) is not None]
+            self._parts = {id(part) for model in alive for _, part in submodules(model)}
+        return id(module) in self._parts and id(module) not in self.models
 
 
 def _is_abstract(parameter: Tensor) -> bool:
