@@ -25,12 +25,13 @@ from services import Rig, Service, Webhook, client
 from memwatch.recording import layout
 from memwatch.recording.ring import Ring
 from memwatch.recording.writer import Writer
+from memwatch.service.address import page_link
 from memwatch.service.launch import ensure_service
 from memwatch.settings import load_settings
 from memwatch.wording import MIB
 
-SCRAPES = 15
-HEADINGS = "processes", "series a rank", "scrape CPU ms", "scrape wall ms", "RSS MiB", "idle CPU %", "kill told s"
+SCRAPES, PAGE_LOADS = 15, 10
+HEADINGS = "processes,series a rank,scrape CPU ms,scrape wall ms,RSS MiB,with the page,idle CPU %,kill told s"
 
 
 def start_ranks(rig, count, url):
@@ -58,6 +59,7 @@ class Bench:
         ensure_service(load_settings())
         rig.callback(service.kill)
         self.pid, self._url = wait_for(service.published)["pid"], f"{service.url}/metrics"
+        self._page = page_link(load_settings())
         wait_for(lambda: self._target.bodies)
         self.scrapes, self.series = [], 0
 
@@ -74,6 +76,14 @@ class Bench:
         answer = client.get(self._url, headers={"Accept-Encoding": "gzip"})
         self.scrapes.append(self.since(began))
         self.series = answer.text.count(',rank="0"')
+
+    def memory_mib(self):
+        return psutil.Process(self.pid).memory_info().rss / MIB
+
+    def memory_mib_with_page(self):
+        for url in (self._page, f"{self._page}&run={a_process()['run']}") * PAGE_LOADS:
+            client.get(url).raise_for_status()
+        return self.memory_mib()
 
     def seconds_to_tell_a_kill(self):
         os.environ["MEMWATCH_DIR"] = self._folder
@@ -99,7 +109,8 @@ def measure(rig, idle_seconds):
             "series": bench.series,
             "scrape": 1e3 * median(cpu for cpu, _ in bench.scrapes),
             "wall": 1e3 * median(wall for _, wall in bench.scrapes),
-            "rss": psutil.Process(bench.pid).memory_info().rss / MIB,
+            "rss": bench.memory_mib(),
+            "with page": bench.memory_mib_with_page(),
             "idle": 100 * idle[count],
             "kill": bench.seconds_to_tell_a_kill(),
         }
@@ -111,13 +122,13 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with tempfile.TemporaryDirectory() as folder, Rig(Path(folder)) as rig:
         costs = measure(rig, float(sys.argv[1]) if sys.argv[1:] else 30)
-    print(*(f"{heading:>14}" for heading in HEADINGS))
+    print(*(f"{heading:>14}" for heading in HEADINGS.split(",")))
     for count, cost in costs.items():
         print(*(f"{round(value, 2):14}" for value in (count, *cost.values())))
     targets = [
         ("a scrape of 64, ms", costs[64]["scrape"], 150),
         ("a scrape of 640, in scrapes of 64", costs[640]["scrape"] / costs[64]["scrape"], 10),
-        ("memory with 64, MiB", costs[64]["rss"], 60),
+        ("memory with 64 and the page, MiB", costs[64]["with page"], 60),
         ("idle CPU with 64, %", costs[64]["idle"], 0.5),
         ("a kill is told, s", max(cost["kill"] for cost in costs.values()), 10),
     ]

@@ -128,7 +128,7 @@ class Job:
             # Marked first, or the service might take the process for killed.
             for link in layout.watched_folder(self._settings.dir, self._settings.node).glob("*"):
                 with suppress(MemwatchError):
-                    if reader.read_snapshot(link)["launch"] == self._launch:
+                    if reader.read_snapshot(link, tables=False)["launch"] == self._launch:
                         _mark_stop(link)
         if self._child is None:
             self._early_signals.append(number)

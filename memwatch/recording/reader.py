@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypedDict, TypeVar, cast, get_type_hints
 
 import msgspec
 
@@ -21,20 +21,27 @@ _SILENT_SECONDS = 300
 _KILL_EVIDENCE_SECONDS = 60
 
 T = TypeVar("T")
+# Nearly all of a snapshot's size, and not needed of a process that is only listed.
+_TABLES = ("shapes", "convolutions", "recent_steps")
+_OUTLINE_FIELDS = {name: kind for name, kind in get_type_hints(Process).items() if name not in _TABLES}
+_Outline = TypedDict("_Outline", _OUTLINE_FIELDS)  # type: ignore[misc]
 
 
 class _Versioned(msgspec.Struct):
     format: int
 
 
-def read_snapshot(folder: Path) -> Process:
+def read_snapshot(folder: Path, tables: bool = True) -> Process:
     """The process as last written, whether or not it is still alive."""
     path = folder / layout.PROCESS_FILE
     content = _content(path)
     version = _decode(path, content, _Versioned).format
     if version > FORMAT:
         raise MemwatchError(f"{path}: format {version} is newer than this memwatch's ({FORMAT}); upgrade memwatch")
-    return _decode(path, content, Process)
+    if tables:
+        return _decode(path, content, Process)
+    outline: Any = _decode(path, content, _Outline)
+    return cast(Process, outline | {name: [] for name in _TABLES})
 
 
 def read_history(folder: Path) -> History:
@@ -42,16 +49,19 @@ def read_history(folder: Path) -> History:
     return _decode(path, _content(path), History) if path.exists() else {}
 
 
-def read_process(folder: Path, node: str) -> Process:
+def read_process(folder: Path, node: str, tables: bool = True) -> Process:
     """The process as it is now, seen from `node`."""
     # The lock first: a process that has just ended wrote its status before it let go.
     locked = layout.is_locked(folder / layout.ALIVE_LOCK)
-    process = read_snapshot(folder)
+    process = read_snapshot(folder, tables)
     if process["status"] != "running":
         return process
+    has_vanished = not locked and (process["node"] == node or time.time() - process["updated_at"] > _SILENT_SECONDS)
+    if has_vanished and not tables:  # its last steps tell how it ended
+        return read_process(folder, node)
     if process["node"] == node:
-        add_progress(process)
-    if not locked and (process["node"] == node or time.time() - process["updated_at"] > _SILENT_SECONDS):
+        add_progress(process, ring.SLOTS if tables else 0)
+    if has_vanished:
         stop_requested = (folder / layout.STOP_REQUESTED).exists()
         end_vanished(process, stop_requested, process["node"] == node and _was_oom_killed(process))
     return process
@@ -106,12 +116,12 @@ def find_run(root: Path, name: str | None) -> Path:
     raise MemwatchError(f"no run named {name!r} in {root}; `memwatch status` lists the runs")
 
 
-def read_what_opens(run: Path, node: str) -> tuple[dict[Path, Process], list[str]]:
+def read_what_opens(run: Path, node: str, tables: bool = True) -> tuple[dict[Path, Process], list[str]]:
     """The run's processes by folder, and a line for each that cannot be read."""
     processes, errors = {}, []
     for folder in process_folders(run):
         try:
-            processes[folder] = read_process(folder, node)
+            processes[folder] = read_process(folder, node, tables)
         except MemwatchError as error:
             errors.append(str(error))
     return in_order(processes), errors

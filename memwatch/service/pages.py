@@ -9,7 +9,8 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
-from memwatch.recording import layout, reader
+from memwatch.errors import MemwatchError
+from memwatch.recording import layout
 from memwatch.settings import Settings
 
 LISTED_RUNS = 20
@@ -51,10 +52,11 @@ class Pages:
         settings = self._settings
         if "run" not in query:
             return HTTPStatus.OK, page.list_page(*overview.read_overview(settings, LISTED_RUNS), self._link)
-        processes, errors = reader.read_what_opens(layout.run_folder(settings.dir, query["run"]), settings.node)
-        if not processes:
-            return HTTPStatus.NOT_FOUND, f"{errors[0] if errors else 'No run of this name is recorded.'}\n"
-        return HTTPStatus.OK, page.live_page(processes, query.get("process"), errors, self._link)
+        run = layout.run_folder(settings.dir, query["run"])
+        try:
+            return HTTPStatus.OK, page.live_page(run, settings.node, query.get("process"), self._link)
+        except MemwatchError as error:
+            return HTTPStatus.NOT_FOUND, f"{error}\n"
 
     def _link(self, **query: str) -> str:
         """Relative, so that it works through a forwarded port or a proxy's prefix."""

@@ -38,7 +38,7 @@ def read_overview(settings: Settings, last: int) -> tuple[list[RunSummary], list
     errors: list[str] = []
     for number, run in enumerate(reader.run_folders(settings.dir)):
         if number < last or run.name in live:
-            processes, unreadable = reader.read_what_opens(run, settings.node)
+            processes, unreadable = reader.read_what_opens(run, settings.node, tables=False)
             summaries += [summarise(list(processes.values()))] if processes else []
             errors += unreadable
     return summaries, errors

@@ -42,7 +42,8 @@ class _Card(NamedTuple):
 
 def standalone_page(processes: dict[Path, Process]) -> str:
     """Every process in full."""
-    return _run_page(processes, in_full=list(processes), script="file.js" if len(processes) > 1 else None)
+    script = "file.js" if len(processes) > 1 else None
+    return _run_page(processes, _most_urgent(processes), in_full=list(processes), script=script)
 
 
 def notebook_frame(processes: dict[Path, Process], own: Path) -> str:
@@ -53,9 +54,16 @@ def notebook_frame(processes: dict[Path, Process], own: Path) -> str:
     )
 
 
-def live_page(processes: dict[Path, Process], chosen: str | None, errors: list[str], link: Link) -> str:
-    """`chosen` names the folder of the process to show in full."""
-    focus = next((folder for folder in processes if folder.name == chosen), None)
+def live_page(run: Path, node: str, chosen: str | None, link: Link) -> str:
+    """`chosen` names the folder of the process to show in full. Only that one's tables are read."""
+    processes, errors = reader.read_what_opens(run, node, tables=False)
+    if not processes:
+        raise MemwatchError(errors[0] if errors else "No run of this name is recorded.")
+    focus = next((folder for folder in processes if folder.name == chosen), None) or _most_urgent(processes)
+    try:
+        processes[focus] = reader.read_process(focus, node)
+    except MemwatchError as error:
+        errors.append(str(error))
     return _run_page(processes, focus, errors=errors, link=link, script=LIVE_SCRIPT)
 
 
@@ -74,17 +82,20 @@ def content_policy(script: str | None) -> str:
 
 def _run_page(
     processes: dict[Path, Process],
-    focus: Path | None = None,
+    focus: Path,
     in_full: Sequence[Path] = (),
     errors: Sequence[str] = (),
     link: Link | None = None,
     script: str | None = None,
 ) -> str:
     cards, errors = _cards(processes), list(errors)
-    focus = focus or next((card.folder for card in cards if not card.past), next(iter(processes)))
     drawn = {folder: _memory_charts(folder, processes[folder], errors) for folder in in_full or [focus]}
     context = {"processes": processes, "cards": cards, "focus": focus, "drawn": drawn, "errors": errors, "link": link}
     return _render("run.html", script, run=summarise(list(processes.values())), **context)
+
+
+def _most_urgent(processes: dict[Path, Process]) -> Path:
+    return next((card.folder for card in _cards(processes) if not card.past), next(iter(processes)))
 
 
 def _cards(processes: dict[Path, Process]) -> list[_Card]:
