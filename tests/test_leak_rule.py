@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from synthetic_runs import DAY, GIB, MIB, healthy_run, leaking_run, score_healthy, score_leaking
 
 from memwatch.rules.floor import Floor
-from memwatch.rules.leak import Leak, LeakRule, forecast
+from memwatch.rules.leak import Leak, LeakRule, SharedLimit, forecast
 
 
 def follow(level, steps, size=lambda step: 0, gap=1, headroom=None):
@@ -152,6 +152,24 @@ def test_severity(grown, headroom, seconds, seconds_left, severity):
     steps = headroom // MIB
     ahead = forecast(Leak(1, MIB, grown), headroom, 40 * GIB, seconds / steps, seconds_left)
     assert ahead == (severity, steps, pytest.approx(seconds))
+
+
+@pytest.mark.parametrize(
+    ("others", "times"),
+    [
+        (lambda step: 7 * MIB * step, 8),
+        (lambda step: 0, 1),
+        (lambda step: 4 * GIB * (step > 500), 1),
+        (lambda step: 7 * MIB * min(step, 400), 1),
+        (lambda step: 500 * MIB * step, 1),
+    ],
+    ids=["seven more ranks", "alone", "a neighbour starts", "a neighbour has loaded", "a stranger's far larger leak"],
+)
+def test_a_shared_limit_fills_at_the_rate_of_all_that_leak_into_it(others, times):
+    limit = SharedLimit()
+    for step in range(1, 1000, 9):
+        limit.observe(step, GIB + MIB * step + others(step) + MIB * random_sizes(step) // 100)
+    assert limit.with_the_others(Leak(1, MIB, GIB)).bytes_per_step == pytest.approx(times * MIB, rel=0.1)
 
 
 def test_forecast_with_an_unknown_or_passed_limit():

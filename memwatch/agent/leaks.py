@@ -16,6 +16,7 @@ from memwatch.rules.leak import (
     Forecast,
     Leak,
     LeakRule,
+    SharedLimit,
     forecast,
 )
 from memwatch.wording import format_bytes, format_duration
@@ -57,6 +58,7 @@ class Leaks:
         """With no budget, nothing is diagnosed."""
         self.judging = True
         self.host_transient = 0  # the most that a step or its batch has taken on the host
+        self.host_limit = SharedLimit()
         self._memories, self._alerts, self._budget = memories, alerts, budget
         self._rules: dict[tuple[str, Series], LeakRule] = {}
         self._positions: dict[tuple[str, Series], int] = {}
@@ -94,7 +96,7 @@ class Leaks:
                 self._tell(memory)
 
     def restart(self) -> None:
-        self._steps = 0
+        self._steps, self.host_limit = 0, SharedLimit()
         self._forget(*list(self._paces))
 
     def verdict(self, memory: str) -> tuple[Series, Leak] | None:
@@ -153,7 +155,9 @@ class Leaks:
         series, leak = verdict
         headroom, limit = self._memories.room(memory)
         pace = (self._paces[series].seconds() if series in self._paces else None) or self.step_seconds()
-        outlook = forecast(leak, headroom if pace else None, limit, pace or 0.0, seconds_left(time.time()))
+        is_shared = memory in ("host", "workers") and series not in ("evaluation", "clock")
+        whole = self.host_limit.with_the_others(leak) if is_shared else leak
+        outlook = forecast(whole, headroom if pace else None, limit, pace or 0.0, seconds_left(time.time()))
         position = self._positions[memory, series]
         if leak.grown_bytes < _SHARE_THAT_ALWAYS_MATTERS * (limit or 1 << 62):
             if series == "clock":
@@ -163,9 +167,9 @@ class Leaks:
                 return
         quiet_until = {"evaluation": _QUIET_EVALUATION_CALLS, "clock": _QUIET_CLOCK_SECONDS}.get(series, 0)
         if position >= quiet_until or outlook.severity != "info":
-            self._fire(memory, series, leak, outlook)
+            self._fire(memory, series, leak, outlook, None if whole is leak else whole)
 
-    def _fire(self, memory: str, series: Series, leak: Leak, outlook: Forecast) -> Alert:
+    def _fire(self, memory: str, series: Series, leak: Leak, outlook: Forecast, whole: Leak | None = None) -> Alert:
         if firing := self._alerts.firing("leak", memory):
             # The rule looks back only so far, so its onset would drift.
             leak = leak._replace(onset_step=min(leak.onset_step, firing["onset_step"] or leak.onset_step))
@@ -176,6 +180,8 @@ class Leaks:
             series, (f"since step {leak.onset_step:,}", "step")
         )
         summary = f"leak on {memory} {since}: +{format_bytes(leak.bytes_per_step)}/{unit}"
+        if whole:
+            summary += f" (+{format_bytes(whole.bytes_per_step)}/step with all that share its limit)"
         if outlook.steps_to_oom == 0:
             summary += f", which has taken {format_bytes(leak.grown_bytes)} and left no room"
         elif outlook.steps_to_oom is not None and outlook.seconds_to_oom is not None:

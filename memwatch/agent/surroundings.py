@@ -45,10 +45,14 @@ class Surroundings:
         self._limit = self._limit or HostLimit()
         self._memories.host_usage = usage = self._limit.usage()
         self.kill_counter = self._limit.kill_counter()
-        if usage:
-            with self._judge.lock:
-                self._judge.pressure.observe_host(usage, self._judge.steps)
-        return 0.5 if usage and usage.used > usage.limit / 2 else _IDLE_SECONDS
+        if usage is None:
+            return _IDLE_SECONDS
+        judge = self._judge
+        with judge.lock:
+            judge.pressure.observe_host(usage, judge.steps)
+            judge.leaks.host_limit.observe(judge.steps, usage.used)
+            is_leaking = judge.leaks.verdict("host") or judge.leaks.verdict("workers")
+        return 0.5 if is_leaking or usage.used > usage.limit / 2 else _IDLE_SECONDS
 
     def read_by_the_clock(self) -> float:
         if self.has_steps:

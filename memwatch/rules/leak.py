@@ -31,6 +31,9 @@ MOST_QUIET_STEPS = 96
 SHARE_OF_LIMIT, SHARE_OF_HEADROOM = 0.04, 0.06
 # A day, with a margin for the forecast's own error; an hour.
 WARNING_SECONDS, CRITICAL_SECONDS = 30 * 3600, 3600
+# A shared limit that fills this many times faster than a leak grows has others leaking too. Past the second figure,
+# the leak has no real part in it.
+SHARED_RATES = 1.5, 128
 
 
 class Leak(NamedTuple):
@@ -127,6 +130,25 @@ class LeakRule:
         fastest = max(trend.rate for trend in trends if trend.grown >= grown / 4)
         best = max((trend for trend in trends if trend.rate > fastest / 2), key=lambda trend: trend.grown)
         return Leak(best.onset, max(round(best.rate), 1), round(grown))
+
+
+class SharedLimit:
+    """All that counts towards the host's limit. Ranks run the same code, so when one leaks, all usually do."""
+
+    def __init__(self) -> None:
+        self._rule = LeakRule()
+        self._step = 0
+
+    def observe(self, step: int, used: int) -> None:
+        if step > self._step:
+            self._step = step
+            self._rule.observe(step, used)
+
+    def with_the_others(self, own: Leak) -> Leak:
+        whole = self._rule.leak
+        if whole is None or not SHARED_RATES[0] < whole.bytes_per_step / own.bytes_per_step <= SHARED_RATES[1]:
+            return own
+        return whole._replace(grown_bytes=max(whole.grown_bytes, own.grown_bytes))
 
 
 def forecast(
