@@ -16,6 +16,7 @@ from memwatch.probes.cuda import Reading
 from memwatch.probes.host_peak import HostPeak
 from memwatch.rules.spike import ShapeCost
 from memwatch.torch_private.modules import compiled_frames
+from memwatch.wording import MIB
 
 # On the host a shape's cost is sampled this often, and then taken as known. A device's is read at every step.
 READINGS_WANTED = 3
@@ -24,6 +25,7 @@ _BREAKDOWN = "the breakdown"
 _HOST_PEAK = "sampling host peaks"
 _HOST_PEAK_SECONDS = 100e-6  # what waking the sampling thread costs
 _MOST_PROFILE_SECONDS = 30
+_LEAST_RISE = 2 * MIB
 
 
 class CloseLook:
@@ -36,16 +38,20 @@ class CloseLook:
         self.just_profiled = False  # until the next segment, since further optimizers step after a step has ended
         self._budget = Budget(share / 2, savings=0.1)
         self._host_peak: HostPeak | None = None
-        self._largest = 0
+        self._rise_budget = Budget(0.0002, savings=0.05)
+        self._largest = self._highest_level = 0
         self._segments = 0
         self._next_profile = self._profile_rest = 0.0
         self._shape: ShapeCost | None = None
         self._step = self._compiled = 0
         self._host_cost: int | None = None
-        self._study_due = self._studying = self._sampling = self._profiling = False
+        self._study_due = self._studying = self._sampling = self._profiling = self._has_risen = False
 
-    def check_profile(self, now: float) -> None:
+    def check_profile(self, now: float, level: int) -> None:
+        """`level` is after a training step, else 0. A new high may be parameters that have begun to train."""
         self.profile_is_due = now >= self._next_profile
+        if level >= self._highest_level + _LEAST_RISE and self._rise_budget.allows():
+            self._highest_level, self.profile_is_due, self._has_risen = level, True, True
 
     def begin(self, shape: ShapeCost, step: int) -> bool:
         """False if there is nothing to look at in this segment."""
@@ -136,8 +142,11 @@ class CloseLook:
         began = perf_counter()
         self._faults.attempt(_BREAKDOWN, self._breakdown.segment_ended, self._memories.devices, readings, stepped)
         self._profiling, self.just_profiled = False, True
+        if self._has_risen:
+            self._has_risen = self.profile_is_due = False
+            self._rise_budget.spend(2 * (perf_counter() - began))  # with the readings at each phase
         # Often while the job sets itself up, then seldom.
-        if self._segments >= READINGS_WANTED:
+        elif self._segments >= READINGS_WANTED:
             self._profile_rest = min(_MOST_PROFILE_SECONDS, 2 * self._profile_rest + 0.1)
             self._next_profile = began + max(self._profile_rest, 2000 * (perf_counter() - began))
             self.profile_is_due = False

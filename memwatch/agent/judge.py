@@ -95,6 +95,8 @@ class Judge:
         if held:
             if last[0] != "evaluation":
                 levels["host", "resident"].append((last[1], resident, 0))
+                if claims := self._memories.host.claims:
+                    self.leaks.preallocation.observe(last[1], *claims)
             if self._file_backed is None or self.steps < 10:
                 self._file_backed = max(0, (self._memories.host.rss() or 0) - resident)
             peak = max(resident, max(held) + transient) + self._file_backed

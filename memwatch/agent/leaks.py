@@ -9,6 +9,7 @@ from memwatch.agent.identity import seconds_left
 from memwatch.agent.memories import Memories
 from memwatch.budget import Budget
 from memwatch.recording.model import Alert, Finding, Severity
+from memwatch.rules.bounded import FirstUse, Preallocation
 from memwatch.rules.leak import (
     LEAST_GROWTH,
     RESIDENT_LEAST_GROWTH,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # Levels are comparable only within a series: after optimizer steps; after the model calls of a job with no optimizer;
 # within one long evaluation; the host's resident pages, which catch what pins a fragmented heap; by the second.
 Series = Literal["steps", "calls", "resident", "evaluation", "clock"]
+_NOT_BY_STEPS: tuple[Series, ...] = ("evaluation", "clock")
 Level = tuple[int, int, int]  # position in the series, bytes, and the size of the inputs
 
 # An evaluation that collects its outputs, or a job that loads its data, grows for a while and then stops.
@@ -54,11 +56,14 @@ class Pace:
 
 
 class Leaks:
-    def __init__(self, memories: Memories, alerts: AlertBook, budget: Budget | None) -> None:
+    def __init__(
+        self, memories: Memories, alerts: AlertBook, first_use: Mapping[str, FirstUse], budget: Budget | None
+    ) -> None:
         """With no budget, nothing is diagnosed."""
         self.judging = True
         self.host_transient = 0  # the most that a step or its batch has taken on the host
-        self.host_limit = SharedLimit()
+        self.host_limit, self.preallocation = SharedLimit(), Preallocation()
+        self._first_use = first_use
         self._memories, self._alerts, self._budget = memories, alerts, budget
         self._rules: dict[tuple[str, Series], LeakRule] = {}
         self._positions: dict[tuple[str, Series], int] = {}
@@ -75,7 +80,7 @@ class Leaks:
         if not self.judging:
             return
         if steps != self._steps and ("evaluation" in self._paces or "clock" in self._paces):
-            self._forget("evaluation", "clock")
+            self._forget(*_NOT_BY_STEPS)
         self._steps = steps
         for key, batch in levels.items():
             memory, series = key
@@ -85,18 +90,18 @@ class Leaks:
                 self._forget(series)
             rule = self._rules.get(key) or self._add_rule(memory, series, batch[0][0])
             rule.headroom = self._memories.room(memory)[0]
-            judged = False
+            judged, bounded = False, self._first_use[memory].bytes if memory in self._first_use else 0
             for position, level, size in batch:
                 if position > self._positions.get(key, -1):
                     self._positions[key] = position
-                    judged |= rule.observe(position, level, size)
+                    judged |= rule.observe(position, level - bounded, size)
             if memory != "workers":
                 self._paces[series].note(self._positions[key])
             if judged:
                 self._tell(memory)
 
     def restart(self) -> None:
-        self._steps, self.host_limit = 0, SharedLimit()
+        self._steps, self.host_limit, self.preallocation = 0, SharedLimit(), Preallocation()
         self._forget(*list(self._paces))
 
     def verdict(self, memory: str) -> tuple[Series, Leak] | None:
@@ -155,8 +160,12 @@ class Leaks:
         series, leak = verdict
         headroom, limit = self._memories.room(memory)
         pace = (self._paces[series].seconds() if series in self._paces else None) or self.step_seconds()
-        is_shared = memory in ("host", "workers") and series not in ("evaluation", "clock")
-        whole = self.host_limit.with_the_others(leak) if is_shared else leak
+        whole = leak
+        if memory in ("host", "workers") and series not in _NOT_BY_STEPS:
+            is_new = memory == "host" and not self._alerts.firing("leak", memory)
+            if is_new and self.preallocation.explains(leak, headroom):
+                return
+            whole = self.host_limit.with_the_others(leak)
         outlook = forecast(whole, headroom if pace else None, limit, pace or 0.0, seconds_left(time.time()))
         position = self._positions[memory, series]
         if leak.grown_bytes < _SHARE_THAT_ALWAYS_MATTERS * (limit or 1 << 62):
@@ -175,7 +184,7 @@ class Leaks:
             leak = leak._replace(onset_step=min(leak.onset_step, firing["onset_step"] or leak.onset_step))
         elif self._budget and series != "clock":
             self._diagnoses.setdefault(memory, None)
-        by_steps = series not in ("evaluation", "clock")
+        by_steps = series not in _NOT_BY_STEPS
         since, unit = {"evaluation": ("in evaluation", "call"), "clock": ("with no steps seen", "s")}.get(
             series, (f"since step {leak.onset_step:,}", "step")
         )

@@ -139,7 +139,8 @@ class Sampler:
         if now >= self._next_batch or len(judge.waiting) >= self._batch_samples:
             self._batch_samples = _YOUNG_BATCH_SAMPLES if steps < _YOUNG_STEPS else _BATCH_SAMPLES
             self._next_batch = 0.0 if judge.judge_on_training_thread() else now + _BATCH_SECONDS
-            self._look.check_profile(now)
+            level = readings[0][1] if readings else self._host_level
+            self._look.check_profile(now, level if series == "steps" else 0)
 
     def _read_host(self, now: float, steps: int) -> tuple[int, int] | None:
         host, age = self._memories.read_host(), now - self._born

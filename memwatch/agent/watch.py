@@ -49,9 +49,8 @@ class Watch:
         self._study = study = ShapeStudy(settings.budget, settings.diagnose)
         self._breakdown = Breakdown(models)
         budget = Budget(0.8 * settings.budget, _DIAGNOSIS_SAVINGS) if settings.diagnose else None
-        self._judge = judge = Judge(
-            memories, Leaks(memories, alerts, budget), Spikes(memories, study, alerts, faults), alerts, faults
-        )
+        leaks = Leaks(memories, alerts, self._breakdown.first_use, budget)
+        self._judge = judge = Judge(memories, leaks, Spikes(memories, study, alerts, faults), alerts, faults)
         self._look = CloseLook(memories, study, self._breakdown, faults, settings.budget)
         self._examiner = Examiner(memories, self._ring, self._breakdown, study, budget, faults)
         self.failures = Failures(self._examiner, judge, study, alerts, faults)

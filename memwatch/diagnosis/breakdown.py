@@ -8,6 +8,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from memwatch.probes.cuda import DeviceProbe, Reading
+from memwatch.rules.bounded import FirstUse
 from memwatch.torch_private.modules import gradients, own_parameters, storage_bytes
 
 Parts = dict[str, int]
@@ -16,6 +17,8 @@ _MOST_OPTIMIZERS = 4096
 
 class Breakdown:
     def __init__(self, models: dict[int, weakref.ref[Module]]) -> None:
+        self.first_use: defaultdict[str, FirstUse] = defaultdict(FirstUse)
+        self._trained = 0  # parameters with a gradient or optimizer state
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._models = models
         self._parts: dict[str, Parts] = {}
@@ -39,6 +42,9 @@ class Breakdown:
             return
         self._seen_a_step = stepped
         state = self._model_state()
+        for memory, sizes in state.items() if stepped else ():
+            needed = sizes["gradients"] + sizes["optimizer_state"]
+            self.first_use[memory].observe(sizes["parameters"], len(self._optimizers), self._trained, needed)
         parts = {"host": state["host"]} if state["host"]["parameters"] else {}
         for device, reading in zip(devices, readings, strict=False):
             transient = reading.peak - reading.allocated
@@ -69,9 +75,11 @@ class Breakdown:
         parameters = [parameter for model in models for parameter in own_parameters(model)]
         parameters += [p for optimizer in optimizers for group in optimizer["param_groups"] for p in group["params"]]
         states = [state for optimizer in optimizers for state in optimizer["state"].values() if type(state) is dict]
+        found = gradients(parameters)
+        self._trained = len({*found, *(id(parameter) for optimizer in optimizers for parameter in optimizer["state"])})
         sizes = {
             "parameters": storage_bytes(parameters),
-            "gradients": storage_bytes(gradients(parameters)),
+            "gradients": storage_bytes(found.values()),
             "optimizer_state": storage_bytes(value for state in states for value in state.values()),
         }
         by_memory: defaultdict[str, Parts] = defaultdict(lambda: dict.fromkeys(sizes, 0))

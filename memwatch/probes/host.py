@@ -44,6 +44,8 @@ class HostProbe:
             self._statm = None
         self._read_heap = None if self._statm is None else _heap_reader()
         self.least_growth = LEAST_GROWTH if self._read_heap else RESIDENT_LEAST_GROWTH
+        # For `Preallocation`, as of the last reading. None until some allocated memory was seen to be untouched.
+        self.claims: tuple[int, int] | None = None
         self._other_pages = self._shared_bytes = 0
 
     def rss(self) -> int | None:
@@ -63,6 +65,8 @@ class HostProbe:
         if self._read_heap is None:
             return anonymous + self._shared_bytes, anonymous
         heap = self._read_heap()
+        if self.claims or heap.mapped + heap.in_use > anonymous:
+            self.claims = int(private) * PAGESIZE + heap.in_use + self._shared_bytes, heap.mapped
         # Python's own arenas, and native code that maps its memory, go around malloc.
         outside_heap = max(anonymous - heap.arenas, heap.mapped)
         return heap.in_use + outside_heap + self._shared_bytes, anonymous

@@ -234,6 +234,7 @@ def storage_bytes(tensors: Iterable[object]) -> dict[str, int]:
     return {memory: sum(by_storage.values()) for memory, by_storage in sizes.items()}
 
 
-def gradients(parameters: Iterable[Tensor]) -> list[Tensor | None]:
+def gradients(parameters: Iterable[Tensor]) -> dict[int, Tensor]:
+    """By the id of each parameter that has one."""
     with _C.DisableTorchFunction():
-        return [parameter.grad for parameter in parameters if parameter.is_leaf]
+        return {id(each): each.grad for each in parameters if each.is_leaf and each.grad is not None}

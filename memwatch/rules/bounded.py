@@ -1,0 +1,43 @@
+"""Growth that looks like a leak, and is known to end."""
+
+from memwatch.rules.floor import Floor
+from memwatch.rules.leak import Leak
+
+
+class FirstUse:
+    """Gradients and optimizer state of parameters that begin to train late: unfrozen layers, seldom used experts."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._owners = (0, 0)
+        self._trained = self._state = 0
+
+    def observe(self, parameter_bytes: int, optimizers: int, trained: int, state_bytes: int) -> None:
+        """`trained` counts the parameters that have a gradient or optimizer state, and `state_bytes` weighs those."""
+        if (parameter_bytes, optimizers) == self._owners:
+            if trained <= self._trained:
+                return
+            self.bytes += max(0, state_bytes - self._state)
+        # What comes with new parameters or a further optimizer may be a leak.
+        self._owners, self._trained, self._state = (parameter_bytes, optimizers), trained, state_bytes
+
+
+class Preallocation:
+    """An array that was allocated whole, such as a replay buffer, becomes resident only as it is first written."""
+
+    def __init__(self) -> None:
+        self._claimed = Floor()
+        self._step = self._mapped = 0
+
+    def observe(self, step: int, claimed: int, mapped: int) -> None:
+        """`claimed` rises with every request for memory, used or not; `mapped` is the size of all large arrays."""
+        self._claimed.add(step, claimed)
+        self._step, self._mapped = step, mapped
+
+    def explains(self, leak: Leak, headroom: int | None) -> bool:
+        """Whether nothing new was asked for meanwhile, and what is left of the arrays will fit."""
+        if leak.onset_step >= self._step or not 0 <= self._mapped - leak.grown_bytes <= (headroom or self._mapped):
+            return False
+        # The floor's near end is noisy, so the first half stands for the whole.
+        asked = self._claimed.since((leak.onset_step + self._step) / 2) - self._claimed.since(leak.onset_step)
+        return asked < leak.grown_bytes / 8
