@@ -230,6 +230,28 @@ def test_waits_for_its_budget_and_ends_once_the_answer_has_held():
     assert starved.conclude(step) is None
 
 
+def test_stairs_are_still_found_after_a_fruitless_wide_census_has_spent_the_budget(monkeypatch):
+    budget, kept, wide_steps, holders = Budget(1e-6, savings=1000), [], [], []
+    monkeypatch.setattr(inquiry, "_CREDIT_SECONDS", 100)  # the seconds of a busy machine are not the point
+    monkeypatch.setattr(inquiry.Inquiry, "_level", lambda _: 100_000 * step)  # as noise may have it
+
+    def spend_all_if_wide(request):
+        if request.wide:
+            wide_steps.append(step)
+            budget.spend(2000)
+        return take_census(request)
+
+    monkeypatch.setattr(inquiry, "take_census", spend_all_if_wide)
+    diagnosis = LeakDiagnosis("host", 100_000, budget)
+    for step in range(1, 200):
+        if step % 40 == 0:
+            kept.append(bytes(4_000_000))
+        if finding := diagnosis.advance(step):
+            holders.append(finding["holder"])
+    assert len(wide_steps) == 1 and wide_steps[0] < 40
+    assert holders[-1].split()[0] == "kept"
+
+
 @pytest.mark.parametrize("profiler", [None, lambda *_: None])
 def test_watches_a_library_store_unless_the_job_is_being_profiled(profiler):
     diagnosis, handler = LeakDiagnosis("host", 100_000, Budget(1, 1000)), logging.handlers.BufferingHandler(1000)

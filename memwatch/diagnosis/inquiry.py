@@ -24,6 +24,8 @@ _SHORTEST_GAP = 2
 _WATCH_STEPS = 50
 _LEAST_LOOKS = 3
 _LEAST_TRUST = 0.35
+# A wide census may leave the budget in debt for minutes. Cheap ones go on meanwhile, or they would miss every stair.
+_CREDIT_SECONDS = 0.5
 
 
 class Inquiry:
@@ -36,6 +38,7 @@ class Inquiry:
         self._growth = Growth()
         self._due = self._looks = self._wide_looks = self._answered_step = 0
         self._first = self._last = self._last_wide = (0, 0)  # each a step, and the memory's level then
+        self._credit = 0.0
         self._anchor: int | None = None
         self._library_roots: frozenset[Edge] = frozenset()
         self._suspect: Suspect | None = None
@@ -45,20 +48,24 @@ class Inquiry:
         self._told: Finding | None = None
 
     def is_due(self, step: int) -> bool:
-        return self._watch is not None or (step >= self._due and not self.done and self._budget.allows())
+        return self._watch is not None or (
+            step >= self._due and not self.done and (self._credit > 0 or self._budget.allows())
+        )
 
     def advance(self, step: int) -> Finding | None:
         if self._watch:
             return self._end_watch() if self._watch.is_over or step >= self._due else None
         if not self.is_due(step):
             return None
-        began = perf_counter()
+        began, on_credit = perf_counter(), not self._budget.allows()
         finding = undisturbed(lambda: self._look(step, final=False)) if self._is_worth_a_look(step) else None
         elapsed = step - self._first[0]
         is_answered = self._suspect and self._told and not self._to_watch
         gap = _WATCH_STEPS if self._watch else elapsed if is_answered else elapsed // 8
         self._due = step + max(_SHORTEST_GAP, gap)
-        self._budget.spend(perf_counter() - began)
+        seconds = perf_counter() - began
+        self._budget.spend(seconds)
+        self._credit -= seconds * on_credit
         return finding
 
     def conclude(self, step: int) -> Finding | None:
@@ -108,7 +115,7 @@ class Inquiry:
         return self._wide_looks == 1 or (is_time and self._has_grown_since(self._last_wide, step))
 
     def _look(self, step: int, final: bool) -> Finding | None:
-        wide = not final and self._needs_wide_census(step)
+        wide = not final and self._budget.allows() and self._needs_wide_census(step)
         request = Request(self._memory, wide, self._roots(), self._growth.heads, self._anchor, self._library_roots)
         request.wanted = self._to_watch[1] if self._to_watch else None
         request.is_thrifty = self._suspect is not None and self._looks >= _LEAST_LOOKS
@@ -119,6 +126,7 @@ class Inquiry:
             self._first = self._last_wide = self._last
         if wide:
             self._wide_looks, self._last_wide, self._anchor = self._wide_looks + 1, self._last, census.anchor
+            self._credit = _CREDIT_SECONDS
         self._looks += 1
         self.done = final or step - self._first[0] >= max(LEAST_PATIENCE, self._first[0])
         finding = self._judge(census, step)
