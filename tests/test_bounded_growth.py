@@ -3,7 +3,7 @@
 import pytest
 from jobs import needs_cudasim, watch
 
-from memwatch.rules.bounded import FirstUse, Preallocation
+from memwatch.rules.bounded import FirstUse, PlanCaches, Preallocation
 from memwatch.rules.leak import Leak
 from memwatch.wording import GIB, KIB, MIB
 
@@ -35,6 +35,18 @@ def test_filling_an_array_explains_growth_only_if_it_is_harmless(asked_each_step
     for step in range(24, 501, 24):
         preallocation.observe(step, 5 * GIB + asked_each_step * step, mapped)
     assert preallocation.explains(Leak(1, MIB, 500 * MIB), headroom) == explained
+
+
+@pytest.mark.parametrize(
+    ("most_shapes", "passes", "rate", "explained"),
+    [(500, 6, 200 * KIB, True), (40, 6, 200 * KIB, False), (500, 0, 200 * KIB, False), (500, 60, MIB, False)],
+    ids=["new shapes", "shapes repeat", "no convolution", "no longer harmless"],
+)
+def test_plans_explain_growth_only_while_new_shapes_come(most_shapes, passes, rate, explained):
+    plans = PlanCaches()
+    for step in range(24, 501, 24):
+        plans.observe(step, min(step, most_shapes), passes)
+    assert plans.explain(Leak(1, rate, 500 * rate), 8 * GIB) == explained
 
 
 @needs_cudasim

@@ -72,6 +72,13 @@ JOBS = {
             model.average.lerp_(model(batch()).mean(0), 0.1)  # here
             shown = model.average.sum()
     """),
+    "data frame": ("table", "a numpy array that keeps getting larger", 100, """
+        import pandas
+        table = pandas.DataFrame()
+        for _ in range(40):
+            train_step()
+            table = pandas.concat([table, pandas.DataFrame(batch().numpy())])  # here
+    """),
     "view": ("firsts", "keeps the whole of its base", 100, """
         firsts = []
         for _ in range(40):

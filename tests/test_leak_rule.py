@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from synthetic_runs import DAY, GIB, MIB, healthy_run, leaking_run, score_healthy, score_leaking
 
 from memwatch.rules.floor import Floor
-from memwatch.rules.leak import Leak, LeakRule, SharedLimit, forecast
+from memwatch.rules.leak import Leak, LeakRule, SharedLimit, forecast, without_repeats
 
 
 def follow(level, steps, size=lambda step: 0, gap=1, headroom=None):
@@ -41,6 +41,31 @@ def test_stair_each_epoch_fires_early_and_stays(epoch):
     leak, turns = follow(lambda step: step // epoch * 6 * MIB, 20 * epoch - 1)
     assert len(turns) == 1 and turns[0] < max(5 * epoch, epoch + 120)
     assert leak.bytes_per_step == pytest.approx(6 * MIB / epoch, rel=0.1)
+
+
+@pytest.mark.parametrize("batch", [24, 128])
+@pytest.mark.parametrize("epoch", [25, 30, 35, 40, 64, 390])
+def test_leaving_out_repeated_levels_loses_no_stair(epoch, batch):
+    rule = LeakRule()
+    levels = [(step, (step - 1) // epoch * GIB, 1) for step in range(1, 6 * epoch)]
+    kept = [level for start in range(0, len(levels), batch) for level in without_repeats(levels[start : start + batch])]
+    for level in kept:
+        rule.observe(*level)
+    assert len(kept) < len(levels) / 3
+    assert rule.leak.bytes_per_step == pytest.approx(GIB / epoch, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("stairs", "is_leak"),
+    [([100, 200, 300], True), ([100, 200], False), ([300], False), ([3, 6, 9], False), ([20, 40, 300], False)],
+    ids=["three epochs", "two", "one jump", "warm-up", "uneven jumps"],
+)
+def test_in_hindsight_three_even_stairs_are_a_leak(stairs, is_leak):
+    rule = LeakRule()
+    for step in range(1, 380):
+        rule.observe(step, GIB + GIB * sum(step > stair for stair in stairs))
+    assert rule.leak is None
+    assert rule.in_hindsight() == (Leak(101, round(GIB / 100), 3 * GIB) if is_leak else None)
 
 
 @pytest.mark.parametrize(("size", "steps"), [(random_sizes, 400), (lambda step: 0, 10_000)], ids=["known", "unknown"])

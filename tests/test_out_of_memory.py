@@ -105,6 +105,20 @@ except Exception as error:
 
 
 @needs_cudasim
+def test_a_leak_that_is_fatal_in_its_fourth_epoch_is_blamed(tmp_path):
+    source = """
+while True:
+    for _ in range(100):
+        train()
+    kept.append(torch.ones(225 << 20, device="cuda"))
+"""
+    (process,), _ = watch(tmp_path, ON_GPU + source, sim=SMALL_GPU, check=False)
+    post_mortem = by_kind(process)["oom"]["post_mortem"]
+    assert (process["steps"], post_mortem["cause"], post_mortem["holders"][0]["holder"]) == (400, "leak", "kept")
+    assert by_kind(process)["leak"]["bytes_per_step"] == pytest.approx(9 * MIB, rel=0.05)
+
+
+@needs_cudasim
 def test_an_evaluation_that_keeps_its_outputs_is_a_leak_by_the_call(tmp_path):
     source = """
 for _ in range(20):

@@ -8,12 +8,12 @@ from operator import itemgetter
 
 from memwatch.agent.alerts import AlertBook
 from memwatch.agent.faults import Faults
-from memwatch.agent.leaks import Leaks, Level, Series
+from memwatch.agent.leaks import Leaks, Series
 from memwatch.agent.memories import Memories
 from memwatch.agent.pressure import Pressure
 from memwatch.agent.spikes import Spikes
 from memwatch.probes.cuda import DeviceProbe, Reading
-from memwatch.rules.leak import TICK
+from memwatch.rules.leak import Level, without_repeats
 from memwatch.rules.spike import ShapeCost
 
 # The shape; whether its cost is a usual one; the series and position; the devices; the host's levels; the host's cost;
@@ -66,16 +66,17 @@ class Judge:
     def _note_device(
         self, device: DeviceProbe, seen: list[tuple[Sample, Reading]], levels: Levels, first: int, now: float
     ) -> None:
-        usual, told, told_at = [], None, 0
+        usual = []
+        by_series: defaultdict[Series, list[Level]] = defaultdict(list)
         for (shape, counts, series, position, _, _, _, _), reading in seen:
             if counts:
                 usual.append(reading)
-            # A level that stands still tells the leak rule nothing new.
-            if series and ((reading[1], shape, series) != told or position >= told_at + TICK):
-                told, told_at = (reading[1], shape, series), position
-                levels[device.name, series].append((position, reading[1], shape.size))
+            if series:
+                by_series[series].append((position, reading[1], shape.size))
             if shape.evaluation and reading.peak > device.phase_peaks.get("evaluation", 0):
                 device.phase_peaks["evaluation"] = reading.peak
+        for name, every in by_series.items():
+            levels[device.name, name] = without_repeats(every)
         _, held, peaks, *_ = zip(*map(itemgetter(1), seen), strict=True)
         self._memories.traces[device.name].add((first, self.steps, now, min(held), max(held), max(peaks)))
         if usual:
@@ -97,6 +98,7 @@ class Judge:
                 levels["host", "resident"].append((last[1], resident, 0))
                 if claims := self._memories.host.claims:
                     self.leaks.preallocation.observe(last[1], *claims)
+                self.leaks.plans.observe(last[1], self.spikes.rule.distinct, self.spikes.convolution_passes)
             if self._file_backed is None or self.steps < 10:
                 self._file_backed = max(0, (self._memories.host.rss() or 0) - resident)
             peak = max(resident, max(held) + transient) + self._file_backed

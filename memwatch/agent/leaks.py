@@ -9,7 +9,7 @@ from memwatch.agent.identity import seconds_left
 from memwatch.agent.memories import Memories
 from memwatch.budget import Budget
 from memwatch.recording.model import Alert, Finding, Severity
-from memwatch.rules.bounded import FirstUse, Preallocation
+from memwatch.rules.bounded import FirstUse, PlanCaches, Preallocation
 from memwatch.rules.leak import (
     LEAST_GROWTH,
     RESIDENT_LEAST_GROWTH,
@@ -17,6 +17,7 @@ from memwatch.rules.leak import (
     Forecast,
     Leak,
     LeakRule,
+    Level,
     SharedLimit,
     forecast,
 )
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 # within one long evaluation; the host's resident pages, which catch what pins a fragmented heap; by the second.
 Series = Literal["steps", "calls", "resident", "evaluation", "clock"]
 _NOT_BY_STEPS: tuple[Series, ...] = ("evaluation", "clock")
-Level = tuple[int, int, int]  # position in the series, bytes, and the size of the inputs
 
 # An evaluation that collects its outputs, or a job that loads its data, grows for a while and then stops.
 _QUIET_EVALUATION_CALLS = 2000
@@ -62,7 +62,7 @@ class Leaks:
         """With no budget, nothing is diagnosed."""
         self.judging = True
         self.host_transient = 0  # the most that a step or its batch has taken on the host
-        self.host_limit, self.preallocation = SharedLimit(), Preallocation()
+        self.host_limit, self.preallocation, self.plans = SharedLimit(), Preallocation(), PlanCaches()
         self._first_use = first_use
         self._memories, self._alerts, self._budget = memories, alerts, budget
         self._rules: dict[tuple[str, Series], LeakRule] = {}
@@ -101,7 +101,8 @@ class Leaks:
                 self._tell(memory)
 
     def restart(self) -> None:
-        self._steps, self.host_limit, self.preallocation = 0, SharedLimit(), Preallocation()
+        self._steps = 0
+        self.host_limit, self.preallocation, self.plans = SharedLimit(), Preallocation(), PlanCaches()
         self._forget(*list(self._paces))
 
     def verdict(self, memory: str) -> tuple[Series, Leak] | None:
@@ -109,6 +110,10 @@ class Leaks:
             if (rule := self._rules.get((memory, series))) and rule.leak:
                 return series, rule.leak
         return None
+
+    def in_hindsight(self, memory: str) -> Leak | None:
+        rule = self._rules.get((memory, "steps")) or self._rules.get((memory, "calls"))
+        return rule.in_hindsight() if rule else None
 
     def blame(self, memory: str, leak: Leak) -> Alert:
         """The leak has ended in a failed allocation."""
@@ -163,7 +168,7 @@ class Leaks:
         whole = leak
         if memory in ("host", "workers") and series not in _NOT_BY_STEPS:
             is_new = memory == "host" and not self._alerts.firing("leak", memory)
-            if is_new and self.preallocation.explains(leak, headroom):
+            if is_new and (self.preallocation.explains(leak, headroom) or self.plans.explain(leak, headroom)):
                 return
             whole = self.host_limit.with_the_others(leak)
         outlook = forecast(whole, headroom if pace else None, limit, pace or 0.0, seconds_left(time.time()))

@@ -136,8 +136,10 @@ class Examiner:
         recent = self._ring.progress().recent_steps
         verdict = leaks.verdict(scene.memory)
         leak = verdict and verdict[1]
-        if not leak and scene.memory == (self._memories.devices[0].name if self._memories.devices else "host"):
-            leak = sudden_leak([(step["step"], step["level_bytes"] or 0) for step in recent])
+        if not leak:
+            if scene.memory == (self._memories.devices[0].name if self._memories.devices else "host"):
+                leak = sudden_leak([(step["step"], step["level_bytes"] or 0) for step in recent])
+            leak = leak or leaks.in_hindsight(scene.memory)
             leak = leak if scene.limit or (leak and leak.grown_bytes > GIB / 16) else None
         convolution = scene.convolution
         is_workspace = bool(convolution and (scene.requested or 0) > 64 * 4 * prod(convolution["input"]))

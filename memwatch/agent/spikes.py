@@ -24,6 +24,10 @@ class Spikes:
         self._groups: dict[ShapeCost, _Group] = {}
         self._told: dict[_Group, tuple[ShapeCost, int]] = {}
 
+    @property
+    def convolution_passes(self) -> int:
+        return self._study.convolution_passes
+
     def note_jump(self, shape: ShapeCost, cost: int) -> None:
         """A known shape took far more than last time: cuDNN may have chosen anew."""
         if cost - (shape.latest or 0) >= LEAST_EXCESS:

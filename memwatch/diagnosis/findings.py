@@ -60,4 +60,7 @@ def _spots(suspect: Suspect, source: Source) -> list[Spot]:
     if mechanism == "cycle":
         groups = [*map(source.stores_in, (suspect.cargo.path, suspect.way_back)), source.calls_of(re.escape(name))]
         return [spot for group in groups for spot in source.likeliest(group)[:1]] + ([function[1:]] if function else [])
-    return source.likeliest([change for path in paths for change in source.changes_to(path)])
+    changes = [change for path in paths for change in source.changes_to(path)]
+    kind, _, scope, _ = last_name(place.path)
+    # A parameter of calls that never return is changed by no statement.
+    return source.likeliest(changes or (source.uses_of(scope) if kind == "local" else []))

@@ -17,12 +17,11 @@ from memwatch.diagnosis.user_code import is_user_file
 from memwatch.torch_private.tensors import TENSOR_BYTES, TensorBase
 
 # How one object leads to the next: (kind, name, scope, file). The scope of an attribute is its owner's class and
-# base classes, that of a local its function, that of a global its module.
+# base classes, that of a local its function, that of a global its module, that of a hidden part its class.
 EdgeKind = Literal["global", "local", "attribute", "key", "item", "hidden", "loose", "garbage"]
 Edge = tuple[EdgeKind, str, str, str]
 ITEM: Edge = ("item", "", "", "")
 KEYS: Edge = ("item", "keys", "", "")
-HIDDEN: Edge = ("hidden", "", "", "")
 
 MOST_NAMES = 256
 # Of a dict, set or deque, which cannot be indexed, only this many entries are passed over.
@@ -104,7 +103,7 @@ class Layout:
         found: list[tuple[Edge, object]] = []
         attributes = None if self._dict is None else self._dict.__get__(value)
         if type(attributes) is dict and len(attributes) > MOST_NAMES:
-            found.append((HIDDEN, attributes))
+            found.append(_hidden(attributes))
         elif type(attributes) is dict:
             scope = self.scope
             found += [
@@ -114,11 +113,11 @@ class Layout:
             with suppress(AttributeError):
                 found.append((edge, slot.__get__(value)))
         if self.array:
-            found.append((HIDDEN, self.array.base.__get__(value)))
+            found.append(_hidden(self.array.base.__get__(value)))
         elif self.is_native:
             found += _frame_variables(value, kind)
             named = {id(part) for _, part in found} | {id(attributes), id(kind)}
-            found += [(HIDDEN, part) for part in gc.get_referents(value)[:_LONGEST_SCAN] if id(part) not in named]
+            found += [_hidden(part) for part in gc.get_referents(value)[:_LONGEST_SCAN] if id(part) not in named]
         return found
 
     def sample(self, value: Any, start: int, stride: int) -> Iterator[tuple[Edge, list[object]]]:
@@ -152,6 +151,11 @@ _PLAIN = ("float", "complex", "NoneType", "function", "method", "cell", "float64
 
 def _is_native(kind: type) -> bool:
     return not _flags_of(kind) & _HEAP_TYPE or type(namespace_of(kind).get("__new__")) is types.BuiltinFunctionType
+
+
+def _hidden(part: object) -> tuple[Edge, object]:
+    """Apart by class, or the array that grows inside a data frame would be lost among its neighbours."""
+    return ("hidden", "", name_of(type(part)), ""), part
 
 
 def local_edge(name: str, code: types.CodeType) -> Edge:

@@ -70,6 +70,11 @@ class ShapeStudy:
     def degraded(self) -> str | None:
         return self._probe.degraded
 
+    @property
+    def convolution_passes(self) -> int:
+        """Of all layers together."""
+        return len(self._least_workspace)
+
     def convolutions(self) -> list[Convolution]:
         return self._probe.table()
 

@@ -161,6 +161,14 @@ class Source:
             if isinstance(code.node, ast.Call) and re.fullmatch(pattern, _name_of(code.node.func))
         ]
 
+    def uses_of(self, function: str) -> Scored:
+        """Calls of it, and calls that pass it on, as to a thread."""
+        return [
+            (_USES + code.repeats, code)
+            for code in self._mentioning(function)
+            if isinstance(code.node, ast.Call) and function in _names_in(code.node)
+        ]
+
     def definition_of(self, name: str) -> list[Spot]:
         """A function's last statement, which makes its result, and its first line, which may be a decorator's."""
         return [

@@ -1,7 +1,12 @@
 """Growth that looks like a leak, and is known to end."""
 
 from memwatch.rules.floor import Floor
-from memwatch.rules.leak import Leak
+from memwatch.rules.leak import SHARE_OF_HEADROOM, Leak
+from memwatch.wording import KIB, MIB
+
+# oneDNN was seen to keep up to half of this for each pass of each layer, and as much as for three on a new shape.
+_PLAN_BYTES, _LEAST_PLANS = 192 * KIB, 3
+_HARMLESS_PLANS = 256 * MIB
 
 
 class FirstUse:
@@ -41,3 +46,24 @@ class Preallocation:
         # The floor's near end is noisy, so the first half stands for the whole.
         asked = self._claimed.since((leak.onset_step + self._step) / 2) - self._claimed.since(leak.onset_step)
         return asked < leak.grown_bytes / 8
+
+
+class PlanCaches:
+    """oneDNN and cuDNN keep a plan on the host for each shape that a convolution meets, up to a fixed number."""
+
+    def __init__(self) -> None:
+        self._older = self._newer = self._last = 0, 0  # each a step, and the shapes seen by then
+        self._shape_bytes = 0
+
+    def observe(self, step: int, shapes: int, convolution_passes: int) -> None:
+        self._last = step, shapes
+        if step >= 1.5 * self._newer[0]:
+            self._older, self._newer = self._newer, self._last
+        self._shape_bytes = convolution_passes and _PLAN_BYTES * max(convolution_passes, _LEAST_PLANS)
+
+    def explain(self, leak: Leak, headroom: int | None) -> bool:
+        """Whether it is still harmless, and the new shapes of the run's later part account for its rate."""
+        if leak.grown_bytes >= min(_HARMLESS_PLANS, SHARE_OF_HEADROOM * headroom if headroom else _HARMLESS_PLANS):
+            return False
+        steps, shapes = self._last[0] - self._older[0], self._last[1] - self._older[1]
+        return shapes * self._shape_bytes > steps * leak.bytes_per_step

@@ -1,5 +1,7 @@
 """Decides whether the memory held between steps keeps growing, and how soon that will hurt."""
 
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from memwatch.recording.model import Severity
@@ -36,6 +38,9 @@ WARNING_SECONDS, CRITICAL_SECONDS = 30 * 3600, 3600
 SHARED_RATES = 1.5, 128
 
 
+Level = tuple[int, int, int]  # position in the series, bytes, and the size of the inputs
+
+
 class Leak(NamedTuple):
     onset_step: int
     bytes_per_step: int
@@ -46,6 +51,14 @@ class Forecast(NamedTuple):
     severity: Severity
     steps_to_oom: int | None
     seconds_to_oom: float | None
+
+
+def without_repeats(levels: list[Level]) -> list[Level]:
+    """A level that stands still tells the rule nothing new. Both ends of the stretch stay, since they time a stair."""
+    kept: list[Level] = []
+    for _, (*most, last) in groupby(levels, itemgetter(1, 2)):
+        kept += *most[::TICK], last
+    return kept
 
 
 class LeakRule:
@@ -84,6 +97,17 @@ class LeakRule:
             return False
         self._renew_at = step + MOST_QUIET_STEPS
         return True
+
+    def in_hindsight(self) -> Leak | None:
+        """Once memory has run out, three even stairs that go on to the end are evidence enough."""
+        floor, now = self._floor, self._last_step
+        base = floor.since(min(2, now))
+        grown = floor.since(now) - base
+        first, middle, last = (floor.last_below(base + grown * sixths / 6) or 0 for sixths in (1, 3, 5))
+        shorter, longer = sorted((middle - first, last - middle))
+        if grown < self._least_growth or not 0 < longer <= 2 * shorter or now - last > 1.5 * longer:
+            return None
+        return Leak(first + 1, round(grown * 2 / 3 / (last - first)), round(grown))
 
     def _judge_scales(self, step: int, gap: int) -> None:
         if self._first_step is None:
