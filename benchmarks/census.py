@@ -13,7 +13,8 @@ from time import thread_time
 import torch
 
 from memwatch.budget import Budget
-from memwatch.diagnosis.leak import LeakDiagnosis, largest_holders
+from memwatch.diagnosis.holders import Inventory
+from memwatch.diagnosis.leak import LeakDiagnosis
 
 
 class Sample:
@@ -56,7 +57,7 @@ def measure(name, count):
     gc.collect()
     gc.enable()
     plain = timed(lambda: [value for value in gc.get_objects() if isinstance(value, torch.Tensor)])
-    holders = timed(lambda: largest_holders("host"))
+    holders = timed(lambda: Inventory("host").largest())
     diagnosis, unseen, calls = LeakDiagnosis("host", 100_000, Budget(1, 1000)), [], []
     for step in range(1, 200):
         unseen.append(torch.UntypedStorage(100_000))  # which the census does not weigh

@@ -42,7 +42,7 @@ def report() -> dict[str, Any]:
 
 def diagnose() -> dict[str, Any]:
     """Names the largest holders of memory now and, from the second call on, what grew since the previous call."""
-    from memwatch.diagnosis.leak import diagnose_now
+    from memwatch.diagnosis.by_hand import diagnose_now
 
     return diagnose_now()
 

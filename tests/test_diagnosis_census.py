@@ -273,7 +273,8 @@ def test_watches_a_library_store_unless_the_job_is_being_profiled(profiler):
 def test_by_hand_as_in_a_notebook(tmp_path):
     script = """
         import json, linecache, torch
-        from memwatch.diagnosis.leak import diagnose_now, largest_holders
+        from memwatch.diagnosis.by_hand import diagnose_now
+        from memwatch.diagnosis.holders import Inventory
         def cell(number, text):
             linecache.cache[f"<cell-{number}>"] = len(text), None, text.splitlines(True), f"<cell-{number}>"
             exec(compile(text, f"<cell-{number}>", "exec"), globals())
@@ -286,7 +287,7 @@ def test_by_hand_as_in_a_notebook(tmp_path):
             trainer = Trainer()''')
         first = diagnose_now()
         cell(2, "for _ in range(20): trainer.step()")
-        print(json.dumps([first, diagnose_now(), diagnose_now(), largest_holders("host", 2)]))
+        print(json.dumps([first, diagnose_now(), diagnose_now(), Inventory("host").largest(2)]))
     """
     first, second, third, largest = json.loads(run(["python", write_script(tmp_path, script)]).stdout)
     assert first["host"]["grown"] is None and third["host"]["grown"] == []
@@ -304,7 +305,8 @@ def test_a_long_graph_that_was_examined_throughout_can_still_be_freed(tmp_path):
     script = """
         import torch
         from memwatch.budget import Budget
-        from memwatch.diagnosis.leak import LeakDiagnosis, largest_holders
+        from memwatch.diagnosis.holders import Inventory
+        from memwatch.diagnosis.leak import LeakDiagnosis
         for attempt in range(2):  # the second shows that freed nodes no longer count against the ration
             diagnosis, total = LeakDiagnosis("host", 500_000, Budget(1, 1000)), torch.zeros((), requires_grad=True)
             for step in range(1, 200):
@@ -312,7 +314,7 @@ def test_a_long_graph_that_was_examined_throughout_can_still_be_freed(tmp_path):
                     total = total + 1
                 diagnosis.advance(step)
                 if step % 10 == 0:
-                    largest_holders("host")
+                    Inventory("host").largest()
             print(diagnosis.conclude(step)["holder"])
             del total
     """
@@ -322,7 +324,7 @@ def test_a_long_graph_that_was_examined_throughout_can_still_be_freed(tmp_path):
 def test_causes_no_recompile(tmp_path):
     script = """
         import torch
-        from memwatch.diagnosis.leak import diagnose_now
+        from memwatch.diagnosis.by_hand import diagnose_now
         from memwatch.torch_private.modules import compiled_frames
         model = torch.nn.Linear(4, 4)
         step = torch.compile(lambda x: model(x).relu().sum(), backend="aot_eager")
@@ -342,7 +344,8 @@ def test_causes_no_recompile(tmp_path):
 def test_on_a_device_it_allocates_nothing_and_sees_the_job_from_an_autograd_thread(tmp_path):
     script = """
         import json, torch
-        from memwatch.diagnosis.leak import diagnose_now, largest_holders
+        from memwatch.diagnosis.by_hand import diagnose_now
+        from memwatch.diagnosis.holders import Inventory
         assert list(diagnose_now()) == ["host"] and not torch.cuda.is_initialized()
         def allocations():
             return sum(entry["action"] == "alloc" for entry in torch.cuda.memory._snapshot()["device_traces"][1])
@@ -350,7 +353,7 @@ def test_on_a_device_it_allocates_nothing_and_sees_the_job_from_an_autograd_thre
             torch.cuda.memory._record_memory_history()
             hoard = [torch.ones(1 << 20, device="cuda:1") for _ in range(30)]
             weight = torch.ones(1 << 20, device="cuda:1", requires_grad=True)
-            weight.register_hook(lambda _: print(json.dumps(largest_holders("cuda:1", 1))))
+            weight.register_hook(lambda _: print(json.dumps(Inventory("cuda:1").largest(1))))
             weight.sum().backward()
             state = lambda: (torch.cuda.memory_stats(1), allocations())
             before = state()

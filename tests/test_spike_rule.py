@@ -1,5 +1,6 @@
 import random
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -53,6 +54,12 @@ def test_a_first_sighting_that_proves_cheap_resolves():
 
 def test_a_change_to_larger_inputs_for_good_is_no_spike():
     assert feed([(8, 100 * MIB)] * 200 + [(40, 500 * MIB)] * 400)[1] == set()
+
+
+@pytest.mark.parametrize("unit", [MIB, 100], ids=["two common sizes", "noise in trifles"])
+def test_a_gap_among_common_costs_hides_no_spike_above_them(unit):
+    usual = [(8, 100 * unit), (8, 100 * unit), (40, 500 * unit)] * 50
+    assert feed([*usual, (400, 5 * GIB), *usual])[1] == {400}
 
 
 def test_two_common_sizes_are_no_spike():

@@ -85,7 +85,9 @@ class Failures:
             post_mortem, finding, leak = self._examiner.conclude(scene, self._judge.leaks, self._judge.spikes.rule)
             memory, step, inputs = scene.memory, self._judge.steps, scene.inputs
             if leak:
-                cause = self._judge.leaks.blame(leak[0], leak[1])
+                cause = self._judge.leaks.blame(memory, leak)
+                if not cause["holder"] and (found := self._examiner.holder_of(leak, scene)):
+                    self._alerts.explain(cause, found, None)
                 finding |= Finding(holder=cause["holder"], advice=cause["advice"] or finding["advice"])
                 finding["lines"] = cause["lines"] or finding["lines"]
             elif post_mortem["cause"] == "fragmentation":

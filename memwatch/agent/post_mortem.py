@@ -8,7 +8,7 @@ import threading
 import traceback
 from math import prod
 from time import perf_counter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -22,7 +22,7 @@ from memwatch.diagnosis.breakdown import Breakdown
 from memwatch.diagnosis.shape_study import ShapeStudy
 from memwatch.diagnosis.user_code import user_lines
 from memwatch.recording import layout
-from memwatch.recording.model import Convolution, Finding, Holding, Line, PostMortem
+from memwatch.recording.model import Convolution, Finding, Line, PostMortem
 from memwatch.recording.ring import Ring
 from memwatch.rules.leak import Leak
 from memwatch.rules.oom_cause import Cause, Failure, find_cause, sudden_leak
@@ -30,6 +30,10 @@ from memwatch.rules.spike import ShapeCost, SpikeRule
 from memwatch.torch_private import allocator
 from memwatch.wording import GIB, format_bytes, format_inputs
 
+if TYPE_CHECKING:
+    from memwatch.diagnosis.holders import Inventory
+
+_HOLDERS = "finding the largest holders"
 _LARGEST_SNAPSHOT = 16 << 20
 # Without NVML, this much of what is not torch's is taken to be our own context.
 _LARGEST_CONTEXT = 2 * GIB
@@ -43,7 +47,7 @@ class Scene(NamedTuple):
     requested: int | None
     lines: list[Line]
     breakdown: dict[str, int]
-    holders: list[Holding]
+    inventory: "Inventory | None"
     free: int | None = None
     limit: int | None = None
     start: int = 0
@@ -129,9 +133,7 @@ class Examiner:
             return scene
         return scene._replace(free=usage.limit - usage.used, limit=usage.limit, start=usage.used)
 
-    def conclude(
-        self, scene: Scene, leaks: Leaks, rule: SpikeRule
-    ) -> tuple[PostMortem, Finding, tuple[str, Leak] | None]:
+    def conclude(self, scene: Scene, leaks: Leaks, rule: SpikeRule) -> tuple[PostMortem, Finding, Leak | None]:
         """Also gives the leak to blame, if there is one."""
         recent = self._ring.progress().recent_steps
         verdict = leaks.verdict(scene.memory)
@@ -156,13 +158,19 @@ class Examiner:
             requested_bytes=scene.requested,
             free_bytes=scene.free,
             breakdown=scene.breakdown,
-            holders=scene.holders,
+            holders=(scene.inventory and self._faults.attempt(_HOLDERS, scene.inventory.largest)) or [],
             last_steps=recent[-10:],
             snapshot_file=layout.SNAPSHOT_FILE if self._has_snapshot else None,
         )
         words, advice = _explain(cause, scene, leaked, rule)
         finding = Finding(cause=words, advice=advice, holder=None, lines=scene.lines, convolution=convolution)
-        return post_mortem, finding, (scene.memory, leak) if leak and cause == "leak" else None
+        return post_mortem, finding, leak if cause == "leak" else None
+
+    def holder_of(self, leak: Leak, scene: Scene) -> Finding | None:
+        """For a leak too fast to be diagnosed. A container that outweighs all but the leak must hold some of it."""
+        if scene.inventory is None or scene.allocated is None:
+            return None
+        return self._faults.attempt(_HOLDERS, scene.inventory.container_over, scene.allocated - 0.75 * leak.grown_bytes)
 
     def _scene(
         self,
@@ -174,17 +182,15 @@ class Examiner:
     ) -> Scene:
         progress = self._ring.progress()
         flight = progress.in_flight
-        holders = None
+        inventory = None
         if self._budget and self._budget.allows():
             began = perf_counter()
-            holders = self._faults.attempt("finding the largest holders", _largest_holders, memory)
+            inventory = self._faults.attempt(_HOLDERS, _take_inventory, memory)
             if memory != "host" and torch.cuda.get_allocator_backend() == "native":
                 self._faults.attempt("the allocator snapshot", self._take_snapshot)
             self._budget.spend(perf_counter() - began)
         step, phase = (flight["step"], flight["phase"]) if flight else (progress.steps + 1, None)
-        return Scene(
-            memory, step, phase, shape if flight else None, requested, user_lines(places), parts, holders or []
-        )
+        return Scene(memory, step, phase, shape if flight else None, requested, user_lines(places), parts, inventory)
 
     def _take_snapshot(self) -> None:
         snapshot = allocator.snapshot()
@@ -200,10 +206,10 @@ def _places_on(thread: int) -> list[tuple[str, int]]:
     return [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._current_frames().get(thread))]
 
 
-def _largest_holders(memory: str) -> list[Holding]:
-    from memwatch.diagnosis.leak import largest_holders  # most jobs never need it
+def _take_inventory(memory: str) -> "Inventory":
+    from memwatch.diagnosis.holders import Inventory  # most jobs never need it
 
-    return largest_holders(memory)
+    return Inventory(memory)
 
 
 def _text(error: BaseException) -> str:

@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from memwatch.probes.cuda import DeviceProbe, Reading
 from memwatch.rules.bounded import FirstUse
-from memwatch.torch_private.modules import gradients, own_parameters, storage_bytes
+from memwatch.torch_private.modules import own_parameters
+from memwatch.torch_private.tensors import gradients, storage_bytes
 
 Parts = dict[str, int]
 _MOST_OPTIMIZERS = 4096

@@ -3,14 +3,29 @@
 from collections import defaultdict
 
 from memwatch.diagnosis.census import Census, Request, take_census
+from memwatch.diagnosis.findings import finding_for, lines_for
+from memwatch.diagnosis.growth import Growth
 from memwatch.diagnosis.places import Place, format_path
-from memwatch.recording.model import Holding
+from memwatch.recording.model import Finding, Holding
 
 
-def largest_holders(memory: str, most: int = 5) -> list[Holding]:
-    if memory == "workers":
-        return []
-    return holders_in(take_census(Request(memory, every_graph=True)), most)
+class Inventory:
+    """One census, taken while the memory is still held. It keeps names and numbers, to be asked about later."""
+
+    def __init__(self, memory: str) -> None:
+        self._census = take_census(Request(memory, every_graph=True))
+
+    def largest(self, most: int = 5) -> list[Holding]:
+        return holders_in(self._census, most)
+
+    def container_over(self, least_bytes: float) -> Finding | None:
+        growth = Growth()
+        growth.add_empty(self._census, 0, remote_too=False)
+        growth.add(self._census, 1, wide=False)
+        for suspect in growth.suspects():
+            if suspect.way == "items" and suspect.place.length > 1 and suspect.bytes > least_bytes:
+                return finding_for(suspect, lines_for(suspect, self._census.files), None)
+        return None
 
 
 def holders_in(census: Census, most: int) -> list[Holding]:

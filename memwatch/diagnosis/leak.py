@@ -1,13 +1,9 @@
-"""Names the holder, the line and the mechanism of a leak. This is all that the agent needs of it."""
+"""Names the holder, the line and the mechanism of a leak."""
 
 from memwatch.budget import Budget
-from memwatch.diagnosis.by_hand import diagnose_now
-from memwatch.diagnosis.holders import largest_holders
 from memwatch.diagnosis.inquiry import Inquiry
 from memwatch.diagnosis.workers import WorkersInquiry
 from memwatch.recording.model import Finding
-
-__all__ = ["LeakDiagnosis", "diagnose_now", "largest_holders"]
 
 
 class LeakDiagnosis:

@@ -105,8 +105,10 @@ class MetaDevice:
             args = (args[0], [part for index in args[1] for part in self._positions(index)])
         try:
             result = self._run_on_shapes(operator, args, kwargs, operands)
-        except RuntimeError:
-            if not operator.reads_values or operator.name == "index":
+        except RuntimeError as error:
+            # A few kernels that initialise weights, such as geqrf, have no version for shapes alone.
+            is_computable = isinstance(error, NotImplementedError) and all(map(self.values.knows, operands))
+            if not (operator.reads_values or is_computable) or operator.name == "index":
                 raise
             real = self._run_on_values(operator, args, kwargs)
             result = replace_all(torch.Tensor, lambda tensor: tensor.to(_META), real)

@@ -19,7 +19,7 @@ from memwatch.planning.targets import Input, describe_failure, load_factory, mak
 from memwatch.probes.convolutions import ConvolutionProbe
 from memwatch.probes.host_peak import HostPeak
 from memwatch.probes.module_names import ModuleNames
-from memwatch.torch_private.modules import storage_bytes
+from memwatch.torch_private.tensors import storage_bytes
 
 _M_MMAP_THRESHOLD = -3
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

@@ -155,16 +155,16 @@ class SpikeRule:
         return max(self.usual, costs[round(0.9 * (len(costs) - 1))] if costs else 0)
 
     def _is_outlier(self, shape: ShapeCost, cost: int) -> bool:
-        ordinary = self.usual
+        # From the dearest cost that is common, so that a gap between two common kinds of step hides nothing above.
+        ordinary = sorted(self._recent)[int((1 - RARE_SHARE) * (len(self._recent) - 1))]
         for step_up in sorted(other.cost for other in self.shapes.values() if other.cost is not None):
-            if step_up >= max(GAP_RATIO * ordinary, OUTLIER_RATIO * self.usual):
+            if step_up >= max(GAP_RATIO * ordinary, OUTLIER_RATIO * self.usual, self.usual + LEAST_EXCESS):
                 break
             ordinary = max(ordinary, step_up)
         if cost <= ordinary or cost - self.usual < self.level / 4:
             return False
-        dear = [recent > ordinary for recent in self._recent]
-        starts_a_phase = shape not in self.spikes and sum(dear[-PATIENCE_STEPS:]) > 0.75 * PATIENCE_STEPS
-        return sum(dear) <= RARE_SHARE * len(dear) and not starts_a_phase
+        lately_dear = sum(recent > ordinary for recent in list(self._recent)[-PATIENCE_STEPS:])
+        return shape in self.spikes or lately_dear <= 0.75 * PATIENCE_STEPS  # or else a dearer phase has begun
 
     def _forget_half(self) -> None:
         """Keeps the most frequent, the dearest, and an even spread of costs between, so that no false gap opens."""

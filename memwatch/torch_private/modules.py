@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from memwatch.recording.model import Inputs
+from memwatch.torch_private.tensors import local_tensor
 
 MOST_INPUTS = 32
 _MOST_ARGUMENTS_VISITED = 512
@@ -178,13 +179,7 @@ class ModelCalls:
 
 def _is_abstract(parameter: Tensor) -> bool:
     """Whether shapes alone are being traced, as `explain` does."""
-    return _C._len_torch_dispatch_stack() > 0 and local_tensor(parameter).is_meta
-
-
-def local_tensor(tensor: Tensor) -> Tensor:
-    """This rank's part of a distributed tensor; any other tensor as it is."""
-    local: Tensor = tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor  # type: ignore[attr-defined]
-    return local
+    return _C._len_torch_dispatch_stack() > 0 and bool(local_tensor(parameter).is_meta)
 
 
 def input_shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
@@ -220,21 +215,3 @@ def _members_of(kind: type) -> Callable[[Any], Iterable[Any]] | None:
     ):
         return lambda value: object.__getattribute__(value, "__dict__").values()
     return None
-
-
-def storage_bytes(tensors: Iterable[object]) -> dict[str, int]:
-    """Bytes by memory ("cuda:0" or "host"). A storage that several tensors share counts once."""
-    sizes: dict[str, dict[int, int]] = {}
-    with _C.DisableTorchFunction():
-        for tensor in tensors:
-            if isinstance(tensor, Tensor) and (local := local_tensor(tensor)).layout == torch.strided:
-                storage = local.untyped_storage()
-                memory = "host" if local.is_cpu else str(local.device)
-                sizes.setdefault(memory, {})[storage._cdata] = storage.nbytes()
-    return {memory: sum(by_storage.values()) for memory, by_storage in sizes.items()}
-
-
-def gradients(parameters: Iterable[Tensor]) -> dict[int, Tensor]:
-    """By the id of each parameter that has one."""
-    with _C.DisableTorchFunction():
-        return {id(each): each.grad for each in parameters if each.is_leaf and each.grad is not None}

@@ -1,7 +1,8 @@
 """Reads a tensor's bookkeeping through its C base class, so that no subclass, mode or compiler takes part."""
 
 import gc
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -44,6 +45,27 @@ def storage_of(tensor: Any) -> Storage | None:
         return None
     device = storage.device
     return Storage(storage._cdata, "host" if device.type == "cpu" else str(device), storage.nbytes(), used)
+
+
+def local_tensor(tensor: Any) -> Any:
+    """This rank's part of a distributed tensor; any other tensor as it is."""
+    return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor
+
+
+def storage_bytes(values: Iterable[object]) -> dict[str, int]:
+    """Of those that are tensors, by memory ("cuda:0" or "host"). A storage that several share counts once."""
+    with torch._C.DisableTorchFunction():
+        found = [storage_of(local_tensor(value)) for value in values if issubclass(type(value), TensorBase)]
+    sizes: Counter[str] = Counter()
+    for storage in {storage.id: storage for storage in found if storage}.values():
+        sizes[storage.memory] += storage.bytes
+    return sizes
+
+
+def gradients(parameters: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """By the id of each parameter that has one."""
+    with torch._C.DisableTorchFunction():
+        return {id(each): each.grad for each in parameters if each.is_leaf and each.grad is not None}
 
 
 def has_graph(tensor: Any) -> bool | None:
