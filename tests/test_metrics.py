@@ -5,7 +5,6 @@ import subprocess
 import time
 
 import pytest
-from prometheus_client import generate_latest
 from recordings import NODE, a_process, an_alert
 from services import ROOT, needs, parse_metrics
 
@@ -28,7 +27,7 @@ class Exporter:
         return process
 
     def text(self):
-        return generate_latest(NodeCollector(self.node)).decode()
+        return b"".join(NodeCollector(self.node).texts()).decode()
 
     def metrics(self):
         return parse_metrics(self.text())

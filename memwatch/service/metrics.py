@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -145,9 +146,21 @@ FAMILIES = (
 )
 
 
+class _One(Collector):
+    def __init__(self, metric: Metric) -> None:
+        self._metric = metric
+
+    def collect(self) -> list[Metric]:
+        return [self._metric]
+
+
 class NodeCollector(Collector):
     def __init__(self, node: Node) -> None:
         self._node = node
+
+    def texts(self) -> Iterator[bytes]:
+        """A family at a time, so that a large node's scrape needs no large fresh memory."""
+        return (generate_latest(_One(metric)) for metric in self.collect())
 
     def collect(self) -> Iterator[Metric]:
         newest = _newest_attempts([watched.process for watched in self._node.refresh(readings=True)])

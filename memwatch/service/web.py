@@ -2,16 +2,14 @@
 
 import errno
 import gc
-import gzip
 import socket
 import threading
 import time
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
 from socketserver import TCPServer, ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
-
-from prometheus_client import generate_latest
 
 from memwatch.errors import MemwatchError
 from memwatch.service.address import format_address
@@ -61,17 +59,18 @@ def make_server(settings: Settings, node: Node, token: str) -> Server:
         return scrape(environ, start_response)
 
     def scrape(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+        headers = [("Content-Type", "text/plain; version=0.0.4; charset=utf-8")]
+        parts = collector.texts()
+        if "gzip" in environ.get("HTTP_ACCEPT_ENCODING", ""):
+            parts = _gzipped(parts)
+            headers.append(("Content-Encoding", "gzip"))
         with one_at_a_time:
             began = time.monotonic()
             gc.disable()  # a scrape makes many objects and no cycles; looking for them grows faster than the scrape
             try:
-                body = generate_latest(collector)
+                body = b"".join(parts)
             finally:
                 gc.enable()
-        headers = [("Content-Type", "text/plain; version=0.0.4; charset=utf-8")]
-        if "gzip" in environ.get("HTTP_ACCEPT_ENCODING", ""):
-            body = gzip.compress(body, 1)  # the library's own app takes twelve times as long, at level 9
-            headers.append(("Content-Encoding", "gzip"))
         start_response("200 OK", [*headers, ("Content-Length", str(len(body)))])
         yield body
         if "HTTP_X_PROMETHEUS_SCRAPE_TIMEOUT_SECONDS" in environ:
@@ -79,6 +78,13 @@ def make_server(settings: Settings, node: Node, token: str) -> Server:
 
     server.set_app(route)
     return server
+
+
+def _gzipped(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """At level 1: the library's own app takes twelve times as long, at level 9."""
+    compressor = zlib.compressobj(1, wbits=16 + zlib.MAX_WBITS)
+    yield from map(compressor.compress, parts)
+    yield compressor.flush()
 
 
 def _listen(chosen: tuple[str, int] | None) -> Server:
