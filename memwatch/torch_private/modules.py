@@ -6,7 +6,7 @@ from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, wraps
 from itertools import islice
-from threading import Lock, get_ident
+from threading import get_ident
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -87,35 +87,38 @@ class ModelCalls:
         self.tell(listener)
         self.models: dict[int, weakref.ref[Module]] = {}
         self._parts: set[int] = set()
-        self._measuring = measuring = Lock()
         models, original = self.models, Module.__call__
         # Doing what torch's own `__call__` does, in its place, spares every module a second frame.
         direct = original is getattr(Module, "_wrapped_call_impl", None) and hasattr(Module, "_compiled_call_impl")
-        calling: set[int] = set()  # the threads that are inside a model
+        measured = 0  # the thread whose call is being measured
+        beside: set[int] = set()  # the other threads that are inside a model
         stopped = False
 
         @wraps(original)
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal measured
             # First, so that Dynamo sees none of our state and puts no guard on it.
             if is_dynamo_compiling():
                 return original(module, *args, **kwargs)
             plain = direct and module._compiled_call_impl is None
             if (
-                (thread := get_ident()) in calling
+                (thread := get_ident()) == measured
+                or (beside and thread in beside)
                 or stopped
-                or (id(module) not in models and not self._add_if_model(module))
+                or (id(module) not in models and not self._add_if_model(module, bool(measured or beside)))
                 or _graph_task() != -1  # a checkpoint's recomputation
                 or _COMPILER.get("_is_compiling_flag")  # `is_compiling()` without its two calls
                 or _jit_tracing()
             ):
                 return module._call_impl(*args, **kwargs) if plain else original(module, *args, **kwargs)
-            measured, raised = measuring.acquire(False), None
+            # Nothing is called between the test and the store, so the GIL stays. A lock costs microseconds a step.
+            measured, raised = measured or thread, None
             try:
-                calling.add(thread)
                 try:
-                    if measured:
+                    if measured == thread:
                         self._listener.model_called(module, args, kwargs)
                     else:
+                        beside.add(thread)
                         self._listener.called_beside()
                 except Exception as fault:
                     on_fault(fault)
@@ -125,17 +128,17 @@ class ModelCalls:
                 raise
             finally:
                 try:
-                    if measured:
+                    if measured == thread:
                         self._listener.model_returned(raised)
                     else:
+                        beside.discard(thread)
                         self._listener.returned_beside(raised)
                 except Exception as fault:
                     on_fault(fault)
                 finally:
                     raised = None  # an error kept in its own traceback's frame would be a cycle
-                    calling.discard(thread)
-                    if measured:
-                        measuring.release()
+                    if measured == thread:
+                        measured = 0
 
         def remove() -> None:
             nonlocal stopped
@@ -154,14 +157,14 @@ class ModelCalls:
             hide_from_dynamo(hook)
         self._listener = listener
 
-    def _add_if_model(self, module: Module) -> bool:
+    def _add_if_model(self, module: Module, during_a_call: bool) -> bool:
         attributes = vars(module)
         # DataParallel's replicas run on threads of their own, inside the outer call.
         if not (attributes.get("_parameters") or attributes.get("_modules")) or attributes.get("_is_replica"):
             return False
         try:
             first = next(own_parameters(module), None)
-            if first is None or _is_abstract(first) or (self._measuring.locked() and self._is_part(module)):
+            if first is None or _is_abstract(first) or (during_a_call and self._is_part(module)):
                 return False
         except Exception:  # a module that keeps its parts in some way of its own
             return False
