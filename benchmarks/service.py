@@ -23,7 +23,7 @@ from recordings import NODE, a_process, an_alert
 from services import Rig, Service, Webhook, client
 
 from memwatch.recording import layout
-from memwatch.recording.ring import Ring
+from memwatch.recording.ring import Ring, label
 from memwatch.recording.writer import Writer
 from memwatch.service.address import page_link
 from memwatch.service.launch import ensure_service
@@ -40,7 +40,7 @@ def start_ranks(rig, count, url):
     for rank in range(count):
         steps = Ring()
         rig.callback(steps.remove)
-        steps.add(500, time.time(), MIB, MIB, b"16,640;")
+        steps.add(500, time.time(), MIB, MIB, label(((16, 640),)))
         leak = an_alert(bytes_per_step=MIB, seconds_to_oom=7200.0)
         writer = Writer(load_settings().dir, a_process(rank=rank, urls=[url], alerts=[leak], ring_file=steps.path))
         rig.callback(writer.close)
