@@ -189,6 +189,13 @@ def test_autocast_inside_the_model_is_followed(device_type):
     assert saved_by(explained, "") == [([4, 256], "float32")]
 
 
+def test_a_factory_may_use_a_kernel_that_has_no_meta_version():
+    def build():
+        return nn.utils.parametrizations.orthogonal(nn.Linear(64, 64))
+
+    assert explain_target(build, parse_inputs(["8x64"]), advice=False)["parameter_bytes"] == 4 * 64 * 65
+
+
 def test_the_model_its_optimizer_and_the_random_state_are_left_alone():
     norm = nn.BatchNorm1d(256)
     model = Net(lambda layers, x: layers(norm(x)) * torch.rand(()) * random.random(), nn.Sequential(norm, nn.Dropout()))
