@@ -4,7 +4,7 @@ from memwatch.rules.floor import Floor
 from memwatch.rules.leak import SHARE_OF_HEADROOM, Leak
 from memwatch.wording import KIB, MIB
 
-# oneDNN was seen to keep up to half of this for each pass of each layer, and as much as for three on a new shape.
+# About twice the most that oneDNN was seen to keep for one pass of a layer. Recurrent layers keep uncounted plans too.
 _PLAN_BYTES, _LEAST_PLANS = 192 * KIB, 3
 _HARMLESS_PLANS = 256 * MIB
 

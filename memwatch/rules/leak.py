@@ -37,7 +37,6 @@ WARNING_SECONDS, CRITICAL_SECONDS = 30 * 3600, 3600
 # the leak has no real part in it.
 SHARED_RATES = 1.5, 128
 
-
 Level = tuple[int, int, int]  # position in the series, bytes, and the size of the inputs
 
 
