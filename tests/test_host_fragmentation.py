@@ -11,7 +11,7 @@ from memwatch.wording import GIB, MIB
 def first_alert_step(transient):
     memories, alerts = Memories(Faults()), AlertBook(on_news=lambda: None)
     memories.host_usage = Usage(2 * GIB, 24 * GIB)
-    leaks = Leaks(memories, alerts, budget=None)
+    leaks = Leaks(memories, alerts, first_use={}, budget=None)
     leaks.host_transient = transient
     for step in range(1, 5000):
         leaks.observe({("host", "resident"): [(step, GIB + step * 2 * MIB, 0)]}, step)
