@@ -1,7 +1,7 @@
 """The dearer measurements, taken only on new shapes and on a rare sample of steps."""
 
 from collections.abc import Sequence
-from time import perf_counter
+from time import perf_counter, thread_time
 
 import torch
 from torch.nn import Module
@@ -39,19 +39,23 @@ class CloseLook:
         self._budget = Budget(share / 2, savings=0.1)
         self._host_peak: HostPeak | None = None
         self._rise_budget = Budget(0.0002, savings=0.05)
-        self._largest = self._highest_level = 0
+        self._largest = self._highest_level = self._first_use = self._fruitless = 0
+        self._rise = self._other_rise = 0  # the one that is being looked into, and the last that was no first use
         self._segments = 0
         self._next_profile = self._profile_rest = 0.0
         self._shape: ShapeCost | None = None
         self._step = self._compiled = 0
         self._host_cost: int | None = None
-        self._study_due = self._studying = self._sampling = self._profiling = self._has_risen = False
+        self._study_due = self._studying = self._sampling = self._profiling = False
 
     def check_profile(self, now: float, level: int) -> None:
         """`level` is after a training step, else 0. A new high may be parameters that have begun to train."""
         self.profile_is_due = now >= self._next_profile
-        if level >= self._highest_level + _LEAST_RISE and self._rise_budget.allows():
-            self._highest_level, self.profile_is_due, self._has_risen = level, True, True
+        rise, self._highest_level = level - self._highest_level, max(level, self._highest_level)
+        is_familiar = self._other_rise / 2 < rise < 2 * self._other_rise  # as a leak's is, in every batch
+        if rise >= _LEAST_RISE and not is_familiar and self._rise_budget.allows():
+            self._rise = rise
+        self.profile_is_due |= self._rise > 0
 
     def begin(self, shape: ShapeCost, step: int) -> bool:
         """False if there is nothing to look at in this segment."""
@@ -139,12 +143,16 @@ class CloseLook:
             self._faults.attempt("ending a shape's study", self._study.end)
 
     def _end_profile(self, readings: Sequence[Reading], stepped: bool) -> None:
-        began = perf_counter()
+        began, worked = perf_counter(), thread_time()
         self._faults.attempt(_BREAKDOWN, self._breakdown.segment_ended, self._memories.devices, readings, stepped)
         self._profiling, self.just_profiled = False, True
-        if self._has_risen:
-            self._has_risen = self.profile_is_due = False
-            self._rise_budget.spend(2 * (perf_counter() - began))  # with the readings at each phase
+        if self._rise:
+            before, self._first_use = self._first_use, sum(each.bytes for each in self._breakdown.first_use.values())
+            self._fruitless = self._fruitless + stepped if self._first_use == before else 0
+            if self._fruitless > 1:  # one may be a first use that the previous profile had found already
+                self._other_rise = self._rise
+            self._rise, self.profile_is_due = 0, False
+            self._rise_budget.spend(2 * (thread_time() - worked))  # with the readings at each phase
         # Often while the job sets itself up, then seldom.
         elif self._segments >= READINGS_WANTED:
             self._profile_rest = min(_MOST_PROFILE_SECONDS, 2 * self._profile_rest + 0.1)
