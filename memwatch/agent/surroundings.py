@@ -8,6 +8,7 @@ from memwatch.agent.memories import Memories
 from memwatch.probes.cgroup import HostLimit
 from memwatch.probes.workers import WorkersProbe, child_pids
 from memwatch.recording.model import KillCounter
+from memwatch.rules.leak import Level
 
 if TYPE_CHECKING:
     from memwatch.probes.nvml import Nvml
@@ -26,17 +27,20 @@ class Surroundings:
         self._limit: HostLimit | None = None
         self._nvml: Nvml | None = None
         self._born = time.monotonic()
-        self._workers_step = -1
+        self._workers_level: Level | None = None  # read, and not yet judged
 
     def read_workers(self) -> float:
         pids = child_pids()
         self._memories.workers = sizes = self._workers.read(pids)
         with self._judge.lock:
             steps, total = self._judge.steps, sum(sizes)
-            if sizes and steps != self._workers_step:
-                self._workers_step = steps
+            before = self._workers_level
+            if sizes and not (before and before[0] == steps):
+                self._workers_level = steps, total, 0
                 self._memories.traces["workers"].add((steps, steps, time.time(), total, total, total))
-                self._judge.leaks.observe({("workers", "steps"): [(steps, total, 0)]}, steps)
+                # Only once the job has gone on: workers that are exiting after its last step resolve nothing.
+                if before and before[0] < steps:
+                    self._judge.leaks.observe({("workers", "steps"): [before]}, steps)
         # A young job is read often, so that a short one is judged too.
         age = time.monotonic() - self._born
         return min(_IDLE_SECONDS, max(0.03, age / 200) if pids else max(0.5, age / 5))
