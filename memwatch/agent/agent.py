@@ -90,7 +90,7 @@ class Agent:
         if is_dynamo_compiling():
             return
         try:
-            if watch := self._first_call():
+            if watch := self._stepping or self._first_call():
                 watch.steps.mark(None if batch is None else input_shapes((batch,), {}))
         except Exception as error:
             self._give_up(error)

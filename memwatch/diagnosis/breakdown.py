@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from memwatch.probes.cuda import DeviceProbe, Reading
 from memwatch.rules.bounded import FirstUse
-from memwatch.torch_private.modules import own_parameters
+from memwatch.torch_private.modules import living, own_parameters
 from memwatch.torch_private.tensors import gradients, storage_bytes
 
 Parts = dict[str, int]
@@ -72,8 +72,7 @@ class Breakdown:
 
     def _model_state(self) -> defaultdict[str, Parts]:
         optimizers = [vars(optimizer) for optimizer in list(self._optimizers.values())]
-        models = [model for reference in list(self._models.values()) if (model := reference()) is not None]
-        parameters = [parameter for model in models for parameter in own_parameters(model)]
+        parameters = [parameter for model in living(self._models) for parameter in own_parameters(model)]
         parameters += [p for optimizer in optimizers for group in optimizer["param_groups"] for p in group["params"]]
         states = [state for optimizer in optimizers for state in optimizer["state"].values() if type(state) is dict]
         found = gradients(parameters)

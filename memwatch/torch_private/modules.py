@@ -71,6 +71,10 @@ def own_parameters(model: Module) -> Iterator[Tensor]:
         yield from (value for _, value in vars(module).get("_parameters", {}).items() if value is not None)
 
 
+def living(models: dict[int, weakref.ref[Module]]) -> list[Module]:
+    return [model for reference in list(models.values()) if (model := reference()) is not None]
+
+
 class Listener(Protocol):
     """One outermost call at a time is measured. Those that other threads make meanwhile run beside it."""
 
@@ -175,8 +179,7 @@ class ModelCalls:
     def _is_part(self, module: Module) -> bool:
         """A model may run its branches on threads."""
         if id(module) not in self._parts:
-            alive = [model for reference in list(self.models.values()) if (model := reference()) is not None]
-            self._parts = {id(part) for model in alive for _, part in submodules(model)}
+            self._parts = {id(part) for model in living(self.models) for _, part in submodules(model)}
         return id(module) in self._parts and id(module) not in self.models
 
 

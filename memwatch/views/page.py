@@ -42,15 +42,16 @@ class _Card(NamedTuple):
 
 def standalone_page(processes: dict[Path, Process]) -> str:
     """Every process in full."""
-    script = "file.js" if len(processes) > 1 else None
-    return _run_page(processes, _most_urgent(processes), in_full=list(processes), script=script)
+    cards, script = _cards(processes), "file.js" if len(processes) > 1 else None
+    return _run_page(processes, cards, _most_urgent(processes, cards), in_full=list(processes), script=script)
 
 
 def notebook_frame(processes: dict[Path, Process], own: Path) -> str:
     """In a frame, so that the page's styles and the notebook's leave each other alone."""
+    page = _run_page(processes, _cards(processes), own)
     return (
         f'<iframe title="memwatch report" sandbox="allow-same-origin" onload="{html.escape(_FIT_FRAME)}" '
-        f'style="width:100%;height:720px;border:0" srcdoc="{html.escape(_run_page(processes, own))}"></iframe>'
+        f'style="width:100%;height:720px;border:0" srcdoc="{html.escape(page)}"></iframe>'
     )
 
 
@@ -59,12 +60,13 @@ def live_page(run: Path, node: str, chosen: str | None, link: Link) -> str:
     processes, errors = reader.read_what_opens(run, node, tables=False)
     if not processes:
         raise MemwatchError(errors[0] if errors else "No run of this name is recorded.")
-    focus = next((folder for folder in processes if folder.name == chosen), None) or _most_urgent(processes)
+    cards = _cards(processes)
+    focus = next((folder for folder in processes if folder.name == chosen), None) or _most_urgent(processes, cards)
     try:
         processes[focus] = reader.read_process(focus, node)
     except MemwatchError as error:
         errors.append(str(error))
-    return _run_page(processes, focus, errors=errors, link=link, script=LIVE_SCRIPT)
+    return _run_page(processes, cards, focus, errors=errors, link=link, script=LIVE_SCRIPT)
 
 
 def list_page(runs: list[RunSummary], errors: list[str], link: Link) -> str:
@@ -82,20 +84,21 @@ def content_policy(script: str | None) -> str:
 
 def _run_page(
     processes: dict[Path, Process],
+    cards: list[_Card],
     focus: Path,
     in_full: Sequence[Path] = (),
     errors: Sequence[str] = (),
     link: Link | None = None,
     script: str | None = None,
 ) -> str:
-    cards, errors = _cards(processes), list(errors)
+    errors = list(errors)
     drawn = {folder: _memory_charts(folder, processes[folder], errors) for folder in in_full or [focus]}
     context = {"processes": processes, "cards": cards, "focus": focus, "drawn": drawn, "errors": errors, "link": link}
     return _render("run.html", script, run=summarise(list(processes.values())), **context)
 
 
-def _most_urgent(processes: dict[Path, Process]) -> Path:
-    return next((card.folder for card in _cards(processes) if not card.past), next(iter(processes)))
+def _most_urgent(processes: dict[Path, Process], cards: list[_Card]) -> Path:
+    return next((card.folder for card in cards if not card.past), next(iter(processes)))
 
 
 def _cards(processes: dict[Path, Process]) -> list[_Card]:
