@@ -59,6 +59,7 @@ def visit(browser):
 
 @pytest.fixture
 def link():
+    """Ask for it before `visit`, so that tabs close before the service that they poll."""
     with service() as (link, _):
         yield link
 
@@ -121,7 +122,7 @@ def test_a_running_job_updates_in_place_until_the_service_stops(visit):
     expect(page.locator("h1")).to_have_text("train killed")
 
 
-def test_hostile_names_stay_text_everywhere(visit, link, tmp_path):
+def test_hostile_names_stay_text_everywhere(link, visit, tmp_path):
     line = {"file": HOSTILE.replace("/", ""), "line": 1, "code": HOSTILE}
     words = dict.fromkeys(("summary", "holder", "cause"), HOSTILE) | {"advice": f"{HOSTILE} `{HOSTILE}`"}
     for rank in range(2):
@@ -145,7 +146,7 @@ def test_hostile_names_stay_text_everywhere(visit, link, tmp_path):
         assert page.locator("img").count() == 0
 
 
-def test_unreadable_recordings_are_named_and_the_rest_is_shown(visit, link):
+def test_unreadable_recordings_are_named_and_the_rest_is_shown(link, visit):
     folders = [record(process("mixed", 100, rank=rank), {"cuda:0": trace(100)}).folder for rank in range(2)]
     (folders[0] / layout.HISTORY_FILE).write_text("[[[")
     (folders[1] / layout.PROCESS_FILE).write_text('{"format": 1')
@@ -158,7 +159,7 @@ def test_unreadable_recordings_are_named_and_the_rest_is_shown(visit, link):
     expect(page.locator(".shapes circle")).to_have_count(100)
 
 
-def test_ranks_share_a_card_and_the_worst_is_shown_first(visit, link, tmp_path):
+def test_ranks_share_a_card_and_the_worst_is_shown_first(link, visit, tmp_path):
     died = new_alert("oom", "cuda:0", "critical", 40, 0.0, "out of memory in the first attempt")
     record(process("wide", 40, status="oom", alerts=[died]), {"cuda:0": trace(40)})
     for rank in range(8):
