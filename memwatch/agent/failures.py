@@ -9,8 +9,8 @@ from memwatch.agent.faults import Faults
 from memwatch.agent.judge import Judge
 from memwatch.agent.post_mortem import Examiner, Scene, is_out_of_memory
 from memwatch.diagnosis.shape_study import ShapeStudy
+from memwatch.recording.ending import describe_failure
 from memwatch.recording.model import Alert, Finding
-from memwatch.rules.ending import describe_failure
 from memwatch.rules.spike import ShapeCost
 from memwatch.wording import format_bytes, format_inputs
 

@@ -20,7 +20,6 @@ from memwatch.agent.spikes import LARGE_INPUT_ADVICE
 from memwatch.budget import Budget
 from memwatch.diagnosis.breakdown import Breakdown
 from memwatch.diagnosis.shape_study import ShapeStudy
-from memwatch.diagnosis.user_code import user_lines
 from memwatch.recording import layout
 from memwatch.recording.model import Convolution, Finding, Line, PostMortem
 from memwatch.recording.ring import Ring
@@ -28,6 +27,7 @@ from memwatch.rules.leak import Leak
 from memwatch.rules.oom_cause import Cause, Failure, find_cause, sudden_leak
 from memwatch.rules.spike import ShapeCost, SpikeRule
 from memwatch.torch_private import allocator
+from memwatch.user_code import user_lines
 from memwatch.wording import GIB, format_bytes, format_inputs
 
 if TYPE_CHECKING:

@@ -25,9 +25,9 @@ from memwatch.agent.surroundings import Surroundings
 from memwatch.budget import Budget
 from memwatch.diagnosis.breakdown import Breakdown
 from memwatch.diagnosis.shape_study import ShapeStudy
+from memwatch.recording.ending import end
 from memwatch.recording.model import FORMAT, Delivery, History, Process, Status
 from memwatch.recording.ring import Ring
-from memwatch.rules.ending import end
 from memwatch.settings import Settings
 from memwatch.torch_private import allocator
 from memwatch.torch_private.modules import shortcomings

@@ -32,8 +32,8 @@ from memwatch.diagnosis.objects import (
 )
 from memwatch.diagnosis.places import Path, Place
 from memwatch.diagnosis.tensor_memory import Graphs, StorageLedger
-from memwatch.diagnosis.user_code import is_user_file
 from memwatch.torch_private.tensors import attachments_of, has_graph, unobserved
+from memwatch.user_code import is_user_file
 
 Result = TypeVar("Result")
 

@@ -7,8 +7,8 @@ from memwatch.diagnosis.growth import Suspect
 from memwatch.diagnosis.mechanisms import explain, holder_of, mechanism_of
 from memwatch.diagnosis.places import last_name
 from memwatch.diagnosis.source_lines import Source, Spot
-from memwatch.diagnosis.user_code import is_user_file, user_lines
 from memwatch.recording.model import Finding, Line
+from memwatch.user_code import is_user_file, user_lines
 
 
 def finding_for(suspect: Suspect, lines: list[Line], unit: str | None) -> Finding:

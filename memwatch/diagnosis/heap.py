@@ -10,7 +10,7 @@ from operator import is_not, itemgetter
 from typing import Any
 
 from memwatch.diagnosis.objects import is_user_class
-from memwatch.diagnosis.user_code import is_user_file
+from memwatch.user_code import is_user_file
 
 _ITERATORS: tuple[type, ...] = (types.GeneratorType, types.CoroutineType, cycle, type(tee(())[0]))
 _MOST_OBJECTS = 100_000

@@ -10,9 +10,9 @@ from memwatch.diagnosis.growth import Suspect
 from memwatch.diagnosis.inquiry import Inquiry
 from memwatch.diagnosis.places import format_path, last_name
 from memwatch.diagnosis.source_lines import Source
-from memwatch.diagnosis.user_code import user_lines
-from memwatch.probes.cgroup import read_numbers
+from memwatch.kernel_files import read_numbers
 from memwatch.recording.model import Finding
+from memwatch.user_code import user_lines
 from memwatch.wording import format_bytes
 
 _LEAST_ITEMS = 1_000

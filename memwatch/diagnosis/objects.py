@@ -13,8 +13,8 @@ from itertools import islice
 from typing import Any, Literal
 
 from memwatch.diagnosis.frames import variables_of
-from memwatch.diagnosis.user_code import is_user_file
 from memwatch.torch_private.tensors import TENSOR_BYTES, TensorBase
+from memwatch.user_code import is_user_file
 
 # How one object leads to the next: (kind, name, scope, file). The scope of an attribute is its owner's class and
 # base classes, that of a local its function, that of a global its module, that of a hidden part its class.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from memwatch.diagnosis.objects import Edge
-from memwatch.diagnosis.user_code import is_user_file
+from memwatch.user_code import is_user_file
 
 _MOST_ALIASES = 4
 _SHALLOW = 12

@@ -10,13 +10,13 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from memwatch.diagnosis.frames import running_frames
-from memwatch.diagnosis.user_code import MOST_LINES, is_user_file
 from memwatch.probes.host import HostProbe
 from memwatch.probes.host_peak import HostPeak
 from memwatch.probes.module_names import ModuleNames
 from memwatch.torch_private import allocator
 from memwatch.torch_private.convolution import MODULE_CALL, called_module
 from memwatch.torch_private.modules import hide_from_dynamo
+from memwatch.user_code import MOST_LINES, is_user_file
 
 # A trace that reaches either limit ends there, so that a long loop or a compilation is not slowed throughout.
 MOST_CALLS = 200_000

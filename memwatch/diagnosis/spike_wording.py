@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 from memwatch.diagnosis.spike_lines import Rise
-from memwatch.diagnosis.user_code import user_lines
 from memwatch.probes.convolutions import Observation
 from memwatch.recording.model import Finding, Line
+from memwatch.user_code import user_lines
 from memwatch.views.convolution import describe_convolution
 from memwatch.wording import format_bytes
 

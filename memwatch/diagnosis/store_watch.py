@@ -7,9 +7,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from memwatch.diagnosis.user_code import user_lines
 from memwatch.recording.model import Line
 from memwatch.torch_private.modules import hide_from_dynamo
+from memwatch.user_code import user_lines
 
 _MOST_EVENTS = 500_000
 _EVENT_SECONDS = 0.5e-6

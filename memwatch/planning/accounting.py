@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from memwatch.diagnosis.user_code import is_user_file
 from memwatch.errors import MemwatchError
 from memwatch.planning.autocast import cuda_semantics
 from memwatch.planning.ledger import Ledger
@@ -18,6 +17,7 @@ from memwatch.planning.meta_device import DependsOnData, MetaDevice
 from memwatch.planning.targets import describe_failure, failure_place
 from memwatch.planning.twin import Twin
 from memwatch.torch_private.dispatch import step_unnoticed
+from memwatch.user_code import is_user_file
 
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
 # Changes the twin before it runs, and may return a context for the run.

@@ -12,11 +12,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from memwatch.diagnosis.user_code import user_lines
 from memwatch.errors import MemwatchError
 from memwatch.planning.accounting import Account, Step, account
 from memwatch.planning.activations import ActivationSurvey, InPlace, PoolFirst, Site
 from memwatch.planning.ledger import Ledger
+from memwatch.user_code import user_lines
 from memwatch.views.explanation import layer_label
 
 MOST_NAMES = 3

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from memwatch.diagnosis.user_code import is_user_file
 from memwatch.errors import MemwatchError
 from memwatch.planning.known_values import KnownValues
 from memwatch.torch_private.cuda_operators import cuda_result
@@ -24,6 +23,7 @@ from memwatch.torch_private.dispatch import (
     replace_all,
     tensors_in,
 )
+from memwatch.user_code import is_user_file
 
 Observer = Callable[[Operator, Arguments, list[torch.Tensor], Any], None]
 

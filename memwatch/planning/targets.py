@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from memwatch.diagnosis.user_code import user_lines
 from memwatch.errors import MemwatchError
+from memwatch.user_code import user_lines
 
 MOST_INPUTS = 32
 MOST_DIMENSIONS = 8

@@ -11,12 +11,12 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
-from memwatch.diagnosis.user_code import MOST_LINES, is_user_file
 from memwatch.probes.convolution_meters import DeviceMeter, HostMeter, Reading
 from memwatch.probes.module_names import ModuleNames
 from memwatch.recording.model import MOST_CONVOLUTIONS, Convolution
 from memwatch.torch_private.convolution import backend_name, called_module, intercept_convolutions
 from memwatch.torch_private.modules import in_backward
+from memwatch.user_code import MOST_LINES, is_user_file
 
 Pass = Literal["forward", "backward_data", "backward_weights"]
 Places = tuple[tuple[str, int], ...]

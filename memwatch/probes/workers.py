@@ -7,7 +7,7 @@ from pathlib import Path
 from time import perf_counter
 
 from memwatch.budget import Budget
-from memwatch.probes.cgroup import read_numbers
+from memwatch.kernel_files import read_numbers
 
 _WORKER_NAME = b"pt_data_worker"  # what torch calls each worker's main thread
 

@@ -9,10 +9,10 @@ from typing import Any, TypedDict, TypeVar, cast, get_type_hints
 import msgspec
 
 from memwatch.errors import MemwatchError
-from memwatch.probes.cgroup import read_kill_count
+from memwatch.kernel_files import read_kill_count
 from memwatch.recording import layout, ring
+from memwatch.recording.ending import end, end_vanished
 from memwatch.recording.model import FORMAT, History, Process, Status
-from memwatch.rules.ending import end, end_vanished
 
 LARGEST_FILE = 16 << 20
 # A live process rewrites its snapshot far more often. Its lock may not show from another node.

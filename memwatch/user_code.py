@@ -10,7 +10,7 @@ from memwatch.recording.model import Line
 
 MOST_LINES = 3
 _LONGEST_CODE = 200
-_NOT_USER = (os.path.dirname(os.path.dirname(__file__)) + os.sep, sysconfig.get_path("stdlib") + os.sep, "<frozen")
+_NOT_USER = (os.path.dirname(__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep, "<frozen")
 
 
 @lru_cache(maxsize=4096)
