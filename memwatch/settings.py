@@ -1,94 +1,39 @@
-"""Each setting is defined once, here. An argument beats a MEMWATCH_* variable, which beats the TOML file."""
+"""Each setting is defined once, here, and read from layers: files, then MEMWATCH_* variables, then arguments."""
 
 import os
+import platform
 import re
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, fields, replace
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
+from memwatch import setting_values as values
 from memwatch.errors import MemwatchError
 
 PREFIX = "MEMWATCH_"
 FILE_VARIABLE = "MEMWATCH_CONFIG"
+SITE_FILE_VARIABLE = "MEMWATCH_SITE_CONFIG"
+SITE_FILE = Path("/etc/memwatch/memwatch.toml")
 DEFAULT_LISTEN = ("127.0.0.1", 21940)
-LONGEST_NAME = 200
+KEEP_EVERYTHING = sys.maxsize
 LARGEST_FILE = 64 * 1024
 
-_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_AUTH_FILE, _CA_FILE = "alertmanager_auth_file", "alertmanager_ca_file"
+_BAD = object()  # in place of a value that cannot be used
+# What a bad value leaves, where the default could do what the user did not want.
+_SAFE_VALUES: dict[str, Any] = {"keep": KEEP_EVERYTHING, "diagnose": False}
+# To ignore a misspelling of these would delete recordings, or post without the credentials.
+_NEVER_IGNORED = ("keep", _AUTH_FILE, _CA_FILE)
 
 
-def parse_size(text: str) -> int:
-    """`512MiB`, `512 mib`, `1.5 GB` or plain bytes. KB, MB and GB are powers of ten."""
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*(?:([kmgt])(i?)b|b)?", text.strip().lower())
-    if not match:
-        raise MemwatchError(f"{text!r} is not a size; write it like 512MiB or 1.5GB")
-    number, prefix, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
-
-
-def _switch(text: str) -> bool:
-    if text.lower() not in _SWITCHES:
-        raise MemwatchError(f"{text!r} is neither 1 (true, yes, on) nor 0 (false, no, off)")
-    return _SWITCHES[text.lower()]
-
-
-def _name(text: str) -> str:
-    if len(text) > LONGEST_NAME or not text.isprintable():
-        raise MemwatchError(f"a name has at most {LONGEST_NAME} characters, all of them printable")
-    return text
-
-
-def _path(text: str) -> Path:
-    if not text.isprintable():
-        raise MemwatchError(f"{text!r} is not a path")
-    return Path(os.path.abspath(os.path.expanduser(text)))
-
-
-def _readable_file(text: str) -> Path:
-    path = _path(text)
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        # Not echoed: the likeliest mistake is the password itself in place of its file.
-        raise MemwatchError("it must be the path of a readable file")
-    return path
-
-
-def _address(text: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(?:\[([0-9a-fA-F:]+)\]|([\w.-]+)):([0-9]{1,5})", text)
-    if not match or int(match[3]) > 65535:
-        raise MemwatchError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:21940")
-    return match[1] or match[2], int(match[3])
-
-
-def _urls(text: str) -> tuple[str, ...]:
-    if re.search("[@?#]", text):
-        raise MemwatchError(
-            "a URL here is recorded, so it may hold no credentials or query; "
-            "put user:password in a file and name that in MEMWATCH_ALERTMANAGER_AUTH_FILE"
-        )
-    urls = tuple(url.rstrip("/").removesuffix("/api/v2/alerts") for url in text.replace(",", " ").split())
-    for url in urls:
-        try:
-            parts = urlsplit(url)
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
-        except ValueError:
-            valid = False
-        if not valid:
-            raise MemwatchError(f"{url!r} is not a base URL, such as http://localhost:9093")
-    return urls
-
-
-def _share(text: str) -> float:
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+)\s*%", text)
-    if not match or not 0 < float(match[1]) <= 100:
-        raise MemwatchError(f"{text!r} is not a percentage above 0 and up to 100, such as 1%")
-    return float(match[1]) / 100
-
-
-def _xdg_folder(variable: str, fallback: str) -> Path:
-    return _path(os.environ.get(variable) or fallback) / "memwatch"
+def _xdg_folder(variable: str, in_home: str) -> Path:
+    for folder in (os.environ.get(variable, ""), f"~/{in_home}"):
+        if os.path.isabs(folder := os.path.expanduser(folder)):
+            return Path(folder, "memwatch")
+    return Path("/nonexistent", in_home, "memwatch")  # no home: recordings go to the fallback folder
 
 
 def _setting(parse: Callable[[str], object], default: Callable[[], object] = lambda: None) -> Any:
@@ -97,84 +42,226 @@ def _setting(parse: Callable[[str], object], default: Callable[[], object] = lam
 
 @dataclass(frozen=True)
 class Settings:
-    dir: Path = _setting(_path, lambda: _xdg_folder("XDG_STATE_HOME", "~/.local/state"))
-    keep: int = _setting(parse_size, lambda: 1 << 30)
-    run: str | None = _setting(_name)
-    node: str = _setting(_name, lambda: os.uname().nodename)
-    listen: tuple[str, int] | None = _setting(_address)
-    serve: bool = _setting(_switch, lambda: True)
-    alertmanager: tuple[str, ...] = _setting(_urls, tuple)
-    alertmanager_auth_file: Path | None = _setting(_readable_file)
-    alertmanager_ca_file: Path | None = _setting(_readable_file)
-    disable: bool = _setting(_switch, lambda: False)
-    diagnose: bool = _setting(_switch, lambda: True)
-    budget: float = _setting(_share, lambda: 0.01)
+    """The value of every setting, and what was wrong with the ones given."""
+
+    dir: Path = _setting(values.parse_path, lambda: _xdg_folder("XDG_STATE_HOME", ".local/state"))
+    keep: int = _setting(values.parse_size, lambda: 1 << 30)
+    run: str | None = _setting(values.parse_name)
+    node: str = _setting(values.parse_name, platform.node)
+    listen: tuple[str, int] | None = _setting(values.parse_address)
+    serve: bool = _setting(values.parse_switch, lambda: True)
+    alertmanager: tuple[str, ...] = _setting(values.parse_urls, tuple)
+    alertmanager_auth_file: Path | None = _setting(values.parse_readable_file)
+    alertmanager_ca_file: Path | None = _setting(values.parse_readable_file)
+    disable: bool = _setting(values.parse_switch, lambda: False)
+    diagnose: bool = _setting(values.parse_switch, lambda: True)
+    budget: float = _setting(values.parse_share, lambda: 0.01)
+    # Not a setting: a line for each value that was given and is not in force.
+    problems: tuple[str, ...] = field(default=(), compare=False)
 
 
-_PARSERS = {setting.name: setting.metadata["parse"] for setting in fields(Settings)}
+PARSERS = {setting.name: setting.metadata["parse"] for setting in fields(Settings) if setting.metadata}
 
 
 def load_settings(**arguments: object) -> Settings:
-    variables = {name: value for name, value in os.environ.items() if _is_setting(name, value)}
-    file = _find_file()
-    values = _parse(_read_file(file), f"{file}: ", file.parent) if file else {}
-    return Settings(**values | _parse(variables, "", Path()) | _parse(arguments, "argument ", Path()))
+    """For commands: anything bad raises MemwatchError."""
+    layers = _read_layers(arguments)
+    for layer in reversed(layers):
+        layer.raise_if_bad()
+    return _combine(layers)
+
+
+def load_job_settings(**arguments: object) -> Settings:
+    """For jobs: a bad variable or file is listed in `problems`. Only a bad argument raises."""
+    layers = _read_layers(arguments)
+    if _switched_off():
+        return replace(_combine(layers), problems=())
+    layers[-1].raise_if_bad()
+    return _combine(layers)
+
+
+class _Trust(IntEnum):
+    """Whose word a layer is. Credentials never go to a URL that only a less trusted layer names."""
+
+    PROJECT = 0  # whoever wrote the repository
+    USER = 1
+    SITE = 2
+
+
+class _Layer:
+    """The settings that one source gives: a file, the variables or the arguments."""
+
+    def __init__(self, origin: str, trust: _Trust = _Trust.USER, file: Path | None = None) -> None:
+        self.origin, self.trust, self.file = origin, trust, file
+        self.values: dict[str, Any] = {}
+        self.errors: list[str] = []
+
+    def take(self, given: Iterable[tuple[str, object]]) -> "_Layer":
+        misspelt = []
+        for key, value in given:
+            name = key.upper().removeprefix(PREFIX).lower().replace("-", "_")
+            if name in PARSERS:
+                self._set(name, key, value)
+            else:
+                self.add_error(f"unknown setting {key!r}{_suggestion(key, name)}")
+                misspelt.append(_closest(name, likeness=0.75))
+        self.values = {name: _BAD for name in _NEVER_IGNORED if name in misspelt} | self.values
+        return self
+
+    def add_error(self, text: str) -> None:
+        self.errors.append(" ".join(f"{self.origin}{text}".split())[:500])
+
+    def raise_if_bad(self) -> None:
+        if self.errors:
+            raise MemwatchError(self.errors[0])
+
+    def urls(self) -> set[str]:
+        urls = self.values.get("alertmanager", ())
+        return set() if urls is _BAD else set(urls)
+
+    def _set(self, name: str, key: str, value: object) -> None:
+        try:
+            if name in self.values:
+                raise MemwatchError("it is set twice")
+            if text := _as_text(value):
+                parse = PARSERS[name]
+                takes_folder = parse in (values.parse_path, values.parse_readable_file)
+                self.values[name] = parse(text, self.file.parent) if self.file and takes_folder else parse(text)
+        except (MemwatchError, UnicodeError) as error:
+            self.values[name] = error.usable if isinstance(error, values.PartlyValid) else _BAD
+            self.add_error(f"{key}: {error}")
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, MemwatchError):  # a line of a file that is not TOML
+        raise value
+    if isinstance(value, dict):
+        raise MemwatchError("takes a value, not a table")
+    if isinstance(value, Path):
+        return values.quote_path(value)
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return "" if value is None else str(value).strip()
+
+
+def _read_layers(arguments: dict[str, object]) -> list[_Layer]:
+    """Weakest first."""
+    variables = [(name, value) for name, value in os.environ.items() if _is_setting(name, value)]
+    return [*_file_layers(), _Layer("").take(variables), _Layer("argument ").take(arguments.items())]
 
 
 def _is_setting(name: str, value: str) -> bool:
     # Kubernetes gives every pod such variables for a Service whose name begins with memwatch.
     service_link = value.startswith("tcp://") or re.search(r"_SERVICE_(HOST|PORT)|_PORT_\d+_", name)
-    return name.startswith(PREFIX) and name != FILE_VARIABLE and not (service_link and name != "MEMWATCH_LISTEN")
+    if name in (FILE_VARIABLE, SITE_FILE_VARIABLE) or (service_link and name != "MEMWATCH_LISTEN"):
+        return False
+    return name.startswith(PREFIX)
 
 
-def _find_file() -> Path | None:
-    if named := os.environ.get(FILE_VARIABLE):
-        return _path(named)
-    usual = (_path("memwatch.toml"), _xdg_folder("XDG_CONFIG_HOME", "~/.config") / "memwatch.toml")
-    return next(filter(os.path.isfile, usual), None)
+def _switched_off() -> bool:
+    try:
+        return values.parse_switch(os.environ.get("MEMWATCH_DISABLE", "").strip())
+    except MemwatchError:
+        return False
 
 
-def _read_file(path: Path) -> dict[str, object]:
+def _file_layers() -> list[_Layer]:
+    site, named = os.environ.get(SITE_FILE_VARIABLE), os.environ.get(FILE_VARIABLE)
+    if named == os.devnull:
+        return []
+    usual = {
+        _Trust.SITE: SITE_FILE,
+        _Trust.USER: _xdg_folder("XDG_CONFIG_HOME", ".config") / "memwatch.toml",
+        _Trust.PROJECT: Path("memwatch.toml"),
+    }
+    found = {trust: values.quote_path(path) for trust, path in usual.items() if os.path.isfile(path)}
+    sources = [(site or found.get(_Trust.SITE), _Trust.SITE)]
+    sources += [(found.get(trust), trust) for trust in (_Trust.USER, _Trust.PROJECT)] + [(named, _Trust.USER)]
+    return [_read_file(text, trust) for text, trust in sources if text and text != os.devnull]
+
+
+def _read_file(text: str, trust: _Trust) -> _Layer:
+    layer = _Layer(f"{text}: ", trust)
+    try:
+        path = values.parse_path(text)
+        layer = _Layer(f"{path}: ", trust, path)
+        if path.stat().st_size > LARGEST_FILE or not path.is_file():
+            raise MemwatchError(f"a settings file is a plain file of at most {LARGEST_FILE // 1024} KiB")
+        content = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+        try:
+            return layer.take(_parse_toml(content).items())
+        except MemwatchError:
+            layer.take(_parse_key_by_key(content)).errors.clear()
+            raise
+    except (MemwatchError, OSError) as error:
+        layer.add_error(str(getattr(error, "strerror", error)))
+        layer.values.setdefault("keep", _BAD)  # it may have been in the part that was lost
+        return layer
+
+
+def _parse_toml(text: str) -> dict[str, object]:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
     try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise MemwatchError(f"{path}: a settings file has at most {LARGEST_FILE // 1024} KiB")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise MemwatchError(f"{path}: {error.strerror}") from None
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise MemwatchError(f"{path}: not TOML in UTF-8: {error}") from None
+        raise MemwatchError(f"not TOML in UTF-8: {error}") from None
 
 
-def _parse(given: Mapping[str, object], origin: str, folder: Path) -> dict[str, Any]:
-    """Relative paths start from `folder`."""
-    values: dict[str, Any] = {}
-    for key, value in given.items():
-        name = key.upper().removeprefix(PREFIX).lower().replace("-", "_")
-        if name not in _PARSERS:
-            raise MemwatchError(f"{origin}unknown setting {key!r}{_suggestion(key, name)}")
-        if name in values:
-            raise MemwatchError(f"{origin}{name} is set twice")
-        if isinstance(value, dict):
-            raise MemwatchError(f"{origin}{key}: takes a value, not a table")
-        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
-        if value is None or not text:
-            continue
-        if _PARSERS[name] in (_path, _readable_file):
-            text = os.path.join(folder, os.path.expanduser(text))
+def _parse_key_by_key(content: str) -> Iterator[tuple[str, object]]:
+    """Saves the good keys of a file in which one line, such as `keep = 1G`, is not TOML."""
+    top_level = re.split(r"(?m)^[ \t]*\[", content)[0]
+    for entry in re.split(r"(?m)^[ \t]*(?=[A-Za-z_-]+[ \t]*(?:=|: ))", top_level):
         try:
-            values[name] = _PARSERS[name](text)
+            yield from _parse_toml(entry).items()
         except MemwatchError as error:
-            raise MemwatchError(f"{origin}{key}: {error}") from None
-    return values
+            yield re.split(r"[^\w-]", entry)[0], error
+
+
+def _combine(layers: list[_Layer]) -> Settings:
+    source = {name: layer for layer in layers for name in layer.values}
+    chosen = {name: layer.values[name] for name, layer in source.items()}
+    problems = [error for layer in layers for error in layer.errors]
+    if chosen.get("dir") is _BAD:  # the limit was meant for another folder than the default
+        chosen["keep"] = _BAD
+    if "alertmanager" in source:
+        problems += _settle_delivery(chosen, source, layers)
+    if _switched_off():
+        chosen["disable"] = True
+    safe = {name: value for name, value in _SAFE_VALUES.items() if name in chosen}
+    good = {name: value for name, value in chosen.items() if value is not _BAD}
+    return Settings(**safe | good, problems=tuple(dict.fromkeys(problems)))
+
+
+def _settle_delivery(chosen: dict[str, Any], source: dict[str, _Layer], layers: list[_Layer]) -> Iterator[str]:
+    """Keeps each layer's credentials to the URLs that they were meant for, and says what was left out."""
+    naming = source["alertmanager"]
+    urls = naming.urls()
+    for layer in layers:
+        if naming.file and (dropped := layer.urls() - urls):
+            yield f"{naming.origin}its alertmanager replaces {', '.join(sorted(dropped))} of {layer.file}"
+    for name in (_AUTH_FILE, _CA_FILE):
+        if name not in source or not urls:
+            continue
+        owner = source[name]
+        vouched = {url for layer in layers if layer.trust >= owner.trust for url in layer.urls()}
+        if not urls <= vouched and (name == _AUTH_FILE or owner.urls()):
+            del chosen[name]
+            yield f"{owner.origin}{name} is not used for an Alertmanager that {naming.file or 'the job'} names"
+        elif chosen[name] is _BAD:
+            chosen["alertmanager"] = ()
+            yield f"no alert is sent to Alertmanager, because {name} cannot be used"
+
+
+def _closest(name: str, likeness: float = 0.6) -> str | None:
+    from difflib import get_close_matches
+
+    return next(iter(get_close_matches(name, PARSERS, n=1, cutoff=likeness)), None)
 
 
 def _suggestion(key: str, name: str) -> str:
-    from difflib import get_close_matches
-
-    for close in get_close_matches(name, _PARSERS, n=1):
+    if close := _closest(name):
         return f"; did you mean {PREFIX + close.upper() if key.startswith(PREFIX) else close}?"
-    return f"; the settings are {', '.join(_PARSERS)}"
+    return f"; the settings are {', '.join(PARSERS)}"

@@ -17,5 +17,6 @@ def isolated_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("MEMWATCH_DIR", str(tmp_path / "state"))
     monkeypatch.setenv("MEMWATCH_SERVE", "0")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("MEMWATCH_SITE_CONFIG", os.devnull)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-import memwatch
 from memwatch import MemwatchError
-from memwatch.settings import Settings, load_settings, parse_size
+from memwatch.setting_values import parse_size
+from memwatch.settings import PARSERS, load_settings
 
 CLEAN = 'run = "ünï"\nkeep = "512MiB"\ndiagnose = false\nalertmanager = ["http://a:9093", "https://b/am"]\n'
 
@@ -58,16 +58,16 @@ def test_a_path_in_the_file_starts_from_the_file(tmp_path, monkeypatch):
         ("MEMWATCH_LISTEN", "21940", "MEMWATCH_LISTEN: '21940' is not HOST:PORT"),
         ("MEMWATCH_LISTEN", "localhost:99999", "not HOST:PORT"),
         ("MEMWATCH_ALERTMANAGER", "localhost:9093", "not a base URL"),
-        ("MEMWATCH_KEEP", "512M", "MEMWATCH_KEEP: '512M' is not a size"),
+        ("MEMWATCH_KEEP", "lots", "MEMWATCH_KEEP: 'lots' is not a size"),
         ("MEMWATCH_BUDGET", "1", "not a percentage"),
         ("MEMWATCH_RUN", "x" * 201, "at most 200"),
         ("MEMWATCH_CONFIG", "/nowhere.toml", "/nowhere.toml: No such file"),
     ],
 )
-def test_a_bad_setting_is_named_at_start(monkeypatch, name, value, message):
+def test_a_bad_setting_is_named_by_commands(monkeypatch, name, value, message):
     monkeypatch.setenv(name, value)
     with pytest.raises(MemwatchError, match=message):
-        memwatch.start()
+        load_settings()
 
 
 @pytest.mark.parametrize("name", ["alertmanager", "alertmanager_auth_file"])
@@ -107,7 +107,7 @@ def test_sizes():
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=300)
-@given(st.sampled_from(list(Settings.__annotations__)), st.text() | st.from_regex(r"https?://\S+|[\d.]+ ?\S{0,3}"))
+@given(st.sampled_from(list(PARSERS)), st.text() | st.from_regex(r"https?://\S+|[\d.]+ ?\S{0,3}"))
 def test_any_text_gives_a_setting_or_one_clear_line(name, text):
     try:
         assert isinstance(load_settings(**{name: text}).dir, Path)
@@ -127,4 +127,4 @@ def test_a_mangled_file_gives_settings_or_names_the_file(file, position, junk, c
 
 def test_the_docs_list_every_setting():
     docs = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
-    assert [name for name in Settings.__annotations__ if f"`MEMWATCH_{name.upper()}`" not in docs] == []
+    assert [name for name in PARSERS if f"`MEMWATCH_{name.upper()}`" not in docs] == []

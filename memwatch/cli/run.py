@@ -10,7 +10,7 @@ import typer
 
 from memwatch.errors import MemwatchError
 from memwatch.recording.layout import write_output
-from memwatch.recording.model import ALERT_NAMES
+from memwatch.recording.model import KINDS
 from memwatch.settings import load_settings
 
 GATE_FAILED = 3
@@ -56,9 +56,9 @@ def run(
 
 def _parse_kinds(text: str | None) -> set[str]:
     kinds = set((text or "").lower().replace("-", "_").replace(",", " ").split())
-    if unknown := kinds - {*ALERT_NAMES, "any"}:
-        raise MemwatchError(f"--fail-on: unknown kind {min(unknown)!r}; the kinds are {', '.join(ALERT_NAMES)} and any")
-    return set(ALERT_NAMES) if "any" in kinds else kinds
+    if unknown := kinds - {*KINDS, "any"}:
+        raise MemwatchError(f"--fail-on: unknown kind {min(unknown)!r}; the kinds are {', '.join(KINDS)} and any")
+    return set(KINDS) if "any" in kinds else kinds
 
 
 def _say(message: str) -> None:

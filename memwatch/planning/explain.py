@@ -19,7 +19,7 @@ from memwatch.planning.ledger import CATEGORIES
 from memwatch.planning.meta_device import MetaDevice
 from memwatch.planning.targets import Input, make_arguments
 from memwatch.planning.twin import unwrapped
-from memwatch.settings import parse_size
+from memwatch.setting_values import parse_size
 
 _OPTIMIZERS: dict[str, OptimizerFactory] = {
     "sgd": torch.optim.SGD,

@@ -13,7 +13,8 @@ def end(process: Process, status: Status) -> None:
             post_mortem["fatal"] = status in ("failed", "killed")
             alert["summary"] = describe_failure(alert["memory"], post_mortem, alert["inputs"])
             if post_mortem["fatal"]:
-                process["status"], alert["severity"] = "oom", "critical"
+                process["status"] = "oom"
+                alert["severity"] = alert["worst_severity"] = "critical"
     if status == "finished":
         process["in_flight"] = None
 

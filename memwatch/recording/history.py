@@ -16,14 +16,15 @@ class Trace:
         self._width = 1
         self._peaks: deque[tuple[float, int]] = deque(maxlen=_PEAK_SECONDS + 1)
 
-    def add(self, span: Span) -> None:
+    def add(self, figures: tuple[int, int, float, int, int, int]) -> None:
+        span = Span(*figures)
         _append(self.spans, span, self._width)
         while len(self.spans) > MOST_SPANS:
             self._width *= 2
             finer, self.spans = self.spans, []
             for old in finer:
                 _append(self.spans, old, self._width)
-        second, peak = span[2] // 1, span[5]
+        second, peak = span.time // 1, span.peak
         if self._peaks and self._peaks[-1][0] == second:
             peak = max(peak, self._peaks.pop()[1])
         self._peaks.append((second, peak))
@@ -36,8 +37,8 @@ class Trace:
 
 
 def _append(spans: list[Span], span: Span, width: int) -> None:
-    if spans and spans[-1][0] // width == span[0] // width:
-        first, _, _, low, high, peak = spans[-1]
-        spans[-1] = (first, span[1], span[2], min(low, span[3]), max(high, span[4]), max(peak, span[5]))
+    if spans and (old := spans[-1]).first_step // width == span.first_step // width:
+        lowest, highest, peak = min(old.lowest, span.lowest), max(old.highest, span.highest), max(old.peak, span.peak)
+        spans[-1] = Span(old.first_step, span.last_step, span.time, lowest, highest, peak)
     else:
         spans.append(span)

@@ -4,7 +4,7 @@ Sizes are bytes, times are Unix seconds, and an unknown value is None. Stored ru
 release: give a new key a default in the reader's migration, or raise FORMAT.
 """
 
-from typing import Literal, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 FORMAT = 1
 
@@ -15,13 +15,24 @@ Status = Literal["running", "finished", "failed", "terminated", "oom", "killed"]
 Inputs = tuple[tuple[int, ...], ...]
 
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
-ALERT_NAMES: dict[Kind, str] = {
-    "leak": "MemwatchMemoryLeak",
-    "spike": "MemwatchShapeSpike",
-    "fragmentation": "MemwatchFragmentation",
-    "near_oom": "MemwatchNearOOM",
-    "oom": "MemwatchOutOfMemory",
-    "killed": "MemwatchJobKilled",
+
+
+class AlertKind(NamedTuple):
+    """What every side must know of one kind of alert."""
+
+    alertname: str  # in Alertmanager and in the shipped rules
+    chart_label: str
+    is_event: bool = False  # it happened once and expires, where a condition holds until it is resolved
+    inhibited_by: tuple[Kind, ...] = ()  # kinds that explain it while they fire on the same memory
+
+
+KINDS: dict[Kind, AlertKind] = {
+    "leak": AlertKind("MemwatchMemoryLeak", "leak"),
+    "spike": AlertKind("MemwatchShapeSpike", "spike alert"),
+    "fragmentation": AlertKind("MemwatchFragmentation", "fragmentation", inhibited_by=("leak",)),
+    "near_oom": AlertKind("MemwatchNearOOM", "near the limit", inhibited_by=("leak",)),
+    "oom": AlertKind("MemwatchOutOfMemory", "out of memory", is_event=True),
+    "killed": AlertKind("MemwatchJobKilled", "killed", is_event=True),
 }
 # Longer than Alertmanager's default group_wait and group_interval together, or an event might never be notified.
 EVENT_SECONDS = 600
@@ -113,6 +124,7 @@ class Alert(TypedDict):
     memory: str  # "cuda:0", "host" or "workers"
     variant: str | None  # of a spike: "cliff", "large_input", "evaluation" or "oom"
     severity: Severity
+    worst_severity: Severity  # the highest that it has reached
     fired_step: int
     fired_at: float
     resolved_step: int | None
@@ -135,17 +147,18 @@ class Alert(TypedDict):
 class Device(TypedDict):
     name: str  # "cuda:0"
     uuid: str | None  # "GPU-...", as dcgm-exporter has it
-    allocated_bytes: int
-    reserved_bytes: int
-    peak_bytes: int  # the last minute's highest
+    # The allocator's figures are None while the job has made no step: it is then seen through the driver alone.
+    allocated_bytes: int | None
+    reserved_bytes: int | None
+    peak_bytes: int | None  # the last minute's highest
     limit_bytes: int | None  # what torch's allocator can reach, given the context, other processes and the fraction
     total_bytes: int | None
     free_bytes: int | None
     outside_torch_bytes: int | None
     other_processes_bytes: int | None
-    fragmentation_ratio: float  # free pieces of split blocks, as a share of reserved memory
-    retries: int
-    ooms: int
+    fragmentation_ratio: float | None  # free pieces of split blocks, as a share of reserved memory
+    retries: int | None
+    ooms: int | None
     # parameters, gradients, optimizer_state, activations, workspace, other_tensors, cached_free, outside_torch
     breakdown: dict[str, int]
     phase_peaks: dict[str, int]  # forward, backward, optimizer, evaluation
@@ -206,8 +219,17 @@ class Process(TypedDict):
     kill_counter: KillCounter | None
 
 
-# first step, last step, time at the last step, lowest level, highest level, highest peak
-Span = tuple[int, int, float, int, int, int]
+class Span(NamedTuple):
+    """One memory over a stretch of steps. Stored as a list."""
+
+    first_step: int
+    last_step: int
+    time: float  # at the last step
+    lowest: int  # level
+    highest: int
+    peak: int  # 0 if unknown
+
+
 # By memory ("cuda:0", "host", "workers"), oldest first. Neighbours merge as the run grows.
 History = dict[str, list[Span]]
 
@@ -218,11 +240,12 @@ def new_alert(kind: Kind, memory: str, severity: Severity, step: int, now: float
         memory=memory,
         variant=None,
         severity=severity,
+        worst_severity=severity,
         fired_step=step,
         fired_at=now,
         resolved_step=None,
         resolved_at=None,
-        expires_at=now + EVENT_SECONDS if kind in ("oom", "killed") else None,
+        expires_at=now + EVENT_SECONDS if KINDS[kind].is_event else None,
         summary=summary,
         cause=None,
         advice=None,

@@ -38,6 +38,12 @@ def read_snapshot(folder: Path, tables: bool = True) -> Process:
     version = _decode(path, content, _Versioned).format
     if version > FORMAT:
         raise MemwatchError(f"{path}: format {version} is newer than this memwatch's ({FORMAT}); upgrade memwatch")
+    if b'"worst_severity"' not in content:
+        with suppress(TypeError, KeyError, msgspec.DecodeError):
+            whole = msgspec.json.decode(content)
+            for alert in whole["alerts"]:
+                alert["worst_severity"] = alert["severity"]
+            content = msgspec.json.encode(whole)
     if tables:
         return _decode(path, content, Process)
     outline: Any = _decode(path, content, _Outline)

@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from memwatch.recording.model import ALERT_NAMES, Alert, Process, Severity
+from memwatch.recording.model import KINDS, Alert, Process, Severity
 from memwatch.views.alert_text import details
 
 TIMEOUT_SECONDS = 10
@@ -61,7 +61,7 @@ def _credentials(file: str) -> tuple[bytes, bytes]:
 
 def _body(message: Message) -> dict[str, Any]:
     process, alert, severity, ends_at, note = message
-    name = ALERT_NAMES[alert["kind"]]
+    name = KINDS[alert["kind"]].alertname
     labels = {
         "alertname": name,
         "severity": severity,

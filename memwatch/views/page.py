@@ -16,7 +16,7 @@ import jinja2
 from memwatch import wording
 from memwatch.errors import MemwatchError
 from memwatch.recording import reader
-from memwatch.recording.model import SEVERITIES, Alert, History, Process
+from memwatch.recording.model import SEVERITIES, Alert, History, Process, Span
 from memwatch.views import alert_text, charts
 from memwatch.views.convolution import describe_algorithm
 from memwatch.views.overview import RunSummary, newest_attempts, summarise
@@ -158,7 +158,7 @@ def _history(folder: Path, process: Process, errors: list[str]) -> History:
     for step in process["recent_steps"]:
         number, level = step["step"], step["level_bytes"]
         if level is not None and (not spans or number > spans[-1][1]):
-            spans.append((number, number, step["time"], level, level, step["peak_bytes"] or 0))
+            spans.append(Span(number, number, step["time"], level, level, step["peak_bytes"] or 0))
     return history
 
 

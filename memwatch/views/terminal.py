@@ -93,12 +93,17 @@ def _ranks(processes: Iterable[Process]) -> Table:
             process["node"],
             _coloured(process["status"]),
             f"{process['steps']:,}",
-            _size(max((device["peak_bytes"] for device in process["devices"]), default=process["host"]["peak_bytes"])),
+            _size(_highest_peak(process)),
             _alert_kinds((a["kind"], a["severity"]) for a in process["alerts"] if a["resolved_step"] is None),
         )
         for process in processes
     ]
     return _table((">rank", ">attempt", "node", "status", ">steps", ">peak", "alerts"), rows)
+
+
+def _highest_peak(process: Process) -> int | None:
+    peaks = [device["peak_bytes"] for device in process["devices"] if device["peak_bytes"] is not None]
+    return max(peaks, default=process["host"]["peak_bytes"])
 
 
 def _memory(process: Process) -> Table:

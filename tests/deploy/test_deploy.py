@@ -14,7 +14,7 @@ from jobs import run, wait_for
 from recordings import an_alert
 from services import ALERTMANAGER, DEPLOY, ROOT, Service, Stack, answers, client, edit, needs, rig_fixture  # noqa: F401
 
-from memwatch.recording.model import ALERT_NAMES
+from memwatch.recording.model import KINDS
 from memwatch.settings import load_settings
 
 needs_stack = needs("prometheus", ALERTMANAGER)
@@ -33,7 +33,7 @@ def test_prometheus_s_configuration_and_rules():
 
 def test_every_kind_is_relayed_and_every_alert_links_to_a_heading_that_exists():
     alerts = {rule["alert"]: rule for group in RULES["groups"] for rule in group["rules"] if "alert" in rule}
-    for kind, name in ALERT_NAMES.items():
+    for kind, name in {kind: row.alertname for kind, row in KINDS.items()}.items():
         assert f'kind="{kind}"' in alerts[name]["expr"]
     for name, rule in alerts.items():
         page, anchor = rule["annotations"]["runbook"].split("#")

@@ -13,6 +13,7 @@ from jobs import TESTS, run, write_script
 from memwatch import MemwatchError
 from memwatch.recording import layout, reader, ring
 from memwatch.recording.history import MOST_SPANS, Trace
+from memwatch.recording.model import Span
 from memwatch.recording.prune import prune
 from memwatch.recording.writer import Writer
 from memwatch.views.overview import summarise
@@ -73,6 +74,7 @@ def running(**fields):
 def test_format_1_opens_whole(stored):
     process = reader.read_process(stored, "elsewhere")
     written = json.loads((FORMAT_1 / layout.PROCESS_FILE).read_text())
+    written["alerts"] = [alert | {"worst_severity": alert["severity"]} for alert in written["alerts"]]
     assert {key: process[key] for key in written} == written
     assert (process["status"], [alert["kind"] for alert in process["alerts"]]) == ("oom", ["leak", "oom"])
     assert json.loads(json.dumps(reader.read_history(stored))) == json.loads((stored / "history.json").read_text())
@@ -139,7 +141,7 @@ def test_a_mangled_recording_is_shown_or_refused(stored, data, junk):
 def test_history_is_bounded_and_keeps_its_extremes(readings, repeats):
     trace, readings = Trace(), readings * repeats
     for step, (level, peak) in enumerate(readings, start=1):
-        trace.add((step, step, float(step), level, level, peak))
+        trace.add(Span(step, step, float(step), level, level, peak))
     first, last, _, low, high, peaks = zip(*trace.spans, strict=True)
     assert len(trace.spans) <= MOST_SPANS and (first[0], last[-1]) == (1, len(readings))
     assert [step - 1 for step in first[1:]] == list(last[:-1])
@@ -150,7 +152,7 @@ def test_history_is_bounded_and_keeps_its_extremes(readings, repeats):
 def test_the_recent_peak_lasts_a_minute():
     trace = Trace()
     for second, peak in ((0, 900), (30, 100), (61, 50)):
-        trace.add((second, second, second, 1, 1, peak))
+        trace.add(Span(second, second, second, 1, 1, peak))
     assert [trace.recent_peak(now) for now in (59, 62, 5000)] == [900, 100, 50]
 
 
