@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from memwatch.interruptions import suppress_own
+
 
 class Descriptor:
     """An open file of ours. A job may close every descriptor, and its next file then gets the same number."""
@@ -13,10 +15,9 @@ class Descriptor:
 
     def is_ours(self) -> bool:
         """Ask before each write to `number`, and before locking it."""
-        try:
+        with suppress_own(OSError):
             return self.number >= 0 and os.path.samestat(os.fstat(self.number), self.opened)
-        except OSError:
-            return False
+        return False
 
     def close(self) -> None:
         if self.is_ours():

@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
+from memwatch.interruptions import suppress_own
+
 V1_KILL_FILE, V2_KILL_FILE = "memory.oom_control", "memory.events"
 
 
 def read_text(path: str | Path) -> str:
     """Empty if it cannot be read."""
-    try:
-        with open(path, errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""
+    with suppress_own(OSError), open(path, errors="replace") as file:
+        return file.read()
+    return ""
 
 
 def read_numbers(path: str | Path) -> dict[str, int]:

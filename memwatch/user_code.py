@@ -1,11 +1,11 @@
 """Tells the user's code from libraries, and turns frames into an alert's lines."""
 
-import linecache
 import os
 import sysconfig
 from collections.abc import Iterable
 from functools import lru_cache
 
+from memwatch.privacy import masked_line
 from memwatch.recording.model import Line
 
 MOST_LINES = 3
@@ -22,6 +22,6 @@ def user_lines(places: Iterable[tuple[str, int]]) -> list[Line]:
     """The first few distinct (file, line) pairs that lie in the user's code."""
     distinct = dict.fromkeys(place for place in places if is_user_file(place[0]))
     return [
-        Line(file=file, line=line, code=linecache.getline(file, line).strip()[:_LONGEST_CODE] or None)
+        Line(file=file, line=line, code=(masked_line(file, line) or "")[:_LONGEST_CODE] or None)
         for file, line in list(distinct)[:MOST_LINES]
     ]

@@ -4,8 +4,7 @@ import atexit
 import sys
 import threading
 from collections.abc import Callable
-from functools import wraps
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -13,11 +12,14 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from memwatch.agent.exit_status import report_exits
 from memwatch.agent.faults import Faults
 from memwatch.diagnosis import workers
+from memwatch.interruptions import pass_on_interruption
 from memwatch.recording.model import Status
 from memwatch.settings import Settings
-from memwatch.torch_private.modules import ModelCalls, hide_from_dynamo, input_shapes
+from memwatch.torch_private.model_calls import model_calls
+from memwatch.torch_private.modules import hide_from_dynamo, input_shapes
 
 if TYPE_CHECKING:
     from memwatch.agent.watch import Watch
@@ -58,17 +60,17 @@ class Agent:
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
         self._failed_at_step: int | None = None
-        self._calls = ModelCalls(_Waiting(self._first_call), self._give_up)
+        self._calls = model_calls()
         for hook in (self._before_optimizer, self._after_optimizer, self.mark_step):
             hide_from_dynamo(hook)
         self._undo = [
-            self._calls.remove,
+            self._calls.listen(_Waiting(self._first_call), self._give_up),
             register_optimizer_step_pre_hook(self._before_optimizer).remove,
             register_optimizer_step_post_hook(self._after_optimizer).remove,
         ]
         if settings.diagnose and (undo := self._faults.attempt("looking inside workers", workers.install)):
             self._undo.append(undo)
-        self._note_exit_status()
+        self._undo.append(report_exits(self._exit_called))
         atexit.register(self._at_exit)
 
     def watch_by_the_clock(self) -> None:
@@ -93,6 +95,7 @@ class Agent:
             if watch := self._stepping or self._first_call():
                 watch.steps.mark(None if batch is None else input_shapes((batch,), {}))
         except Exception as error:
+            pass_on_interruption(error)
             self._give_up(error)
 
     def stop(self, error: BaseException | None = None) -> None:
@@ -151,7 +154,7 @@ class Agent:
     def _step_with(self, watch: "Watch | None") -> None:
         """Model calls go straight to the watch: each Python call on the way would cost a microsecond a step."""
         self._stepping = watch
-        self._calls.tell(watch.steps if watch else _Waiting(self._first_call))
+        self._calls.listener = watch.steps if watch else _Waiting(self._first_call)
 
     def _before_optimizer(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
         if is_dynamo_compiling():
@@ -160,6 +163,7 @@ class Agent:
             if watch := self._stepping:
                 watch.sampler.optimizer_began(optimizer)
         except Exception as error:
+            pass_on_interruption(error)
             self._give_up(error)
 
     def _after_optimizer(self, _optimizer: Optimizer, _args: object, _kwargs: object) -> None:
@@ -169,6 +173,7 @@ class Agent:
             if watch := self._stepping:
                 watch.steps.optimizer_stepped()
         except Exception as error:
+            pass_on_interruption(error)
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
@@ -178,25 +183,12 @@ class Agent:
         if watch:
             self._faults.attempt("ending the diagnoses", watch.stand_down)
 
-    def _note_exit_status(self) -> None:
-        """An exit handler cannot see the status, and frameworks turn a fatal error into `sys.exit(1)`."""
-        original = sys.exit
-
-        @wraps(original)
-        def exit_noting_status(status: Any = None, /) -> NoReturn:
-            watch = self._stepping
-            if watch and status not in (None, 0) and threading.current_thread() is threading.main_thread():
-                self._failed_at_step = watch.steps.steps
-                if error := sys.exc_info()[1]:
-                    watch.failures.raised(error)
-            original(status)
-
-        def undo() -> None:
-            if sys.exit is exit_noting_status:
-                sys.exit = original
-
-        sys.exit = exit_noting_status
-        self._undo.append(undo)
+    def _exit_called(self, status: object) -> None:
+        watch = self._stepping
+        if watch and status not in (None, 0) and threading.current_thread() is threading.main_thread():
+            self._failed_at_step = watch.steps.steps
+            if error := sys.exc_info()[1]:
+                watch.failures.raised(error)
 
     def _at_exit(self) -> None:
         interactive = hasattr(sys, "ps1")  # where the last error is just some cell's

@@ -82,8 +82,12 @@ class CloseLook:
             self._study_due, self._studying = False, True
             memory = self._memories.devices[0].name if self._memories.devices else "host"
             self._faults.attempt(STUDY, self._study.begin, model, self._shape.inputs, self._step, memory)
+        elif self._studying:
+            self._faults.attempt(STUDY, self._study.call_began)
 
     def call_ended(self) -> None:
+        if self._studying:
+            self._faults.attempt(STUDY, self._study.call_ended)
         evaluation = bool(self._shape and self._shape.evaluation)
         if self._sampling and self._host_peak:
             self._faults.attempt(_HOST_PEAK, self._host_peak.sample)

@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from typing import ParamSpec, TypeVar
+
+from memwatch.interruptions import pass_on_interruption, suppress_own
+from memwatch.privacy import describe_error
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -14,7 +16,7 @@ def log(message: str, level: int = logging.WARNING) -> None:
 
     The logger is looked up late, because `dictConfig` disables those that exist when the job configures logging.
     """
-    with suppress(Exception):  # the job's own handlers
+    with suppress_own(Exception):  # the job's own handlers
         logging.getLogger("memwatch").log(level, "memwatch: %s", message)
 
 
@@ -29,12 +31,13 @@ class Faults:
         try:
             return work(*args, **kwargs)
         except Exception as error:
+            pass_on_interruption(error)
             self.turn_off(part, error)
             return None
 
     def turn_off(self, part: str, reason: object) -> None:
         if part not in self.reasons:
-            self.reasons[part] = f"{type(reason).__name__}: {reason}" if isinstance(reason, Exception) else str(reason)
+            self.reasons[part] = describe_error(reason) if isinstance(reason, Exception) else str(reason)
             log(f"{part} is off, and the job goes on ({self.reasons[part]})")
 
     def describe(self) -> list[str]:

@@ -186,7 +186,11 @@ class Examiner:
         if self._budget and self._budget.allows():
             began = perf_counter()
             inventory = self._faults.attempt(_HOLDERS, _take_inventory, memory)
-            if memory != "host" and torch.cuda.get_allocator_backend() == "native":
+            if (
+                memory != "host"
+                and torch.cuda.get_allocator_backend() == "native"
+                and allocator.is_snapshot_quick(int(memory[5:]))
+            ):
                 self._faults.attempt("the allocator snapshot", self._take_snapshot)
             self._budget.spend(perf_counter() - began)
         step, phase = (flight["step"], flight["phase"]) if flight else (progress.steps + 1, None)

@@ -62,4 +62,5 @@ def _new_agent(settings: Settings) -> "Agent":
     return Agent(settings)
 
 
-os.register_at_fork(after_in_child=lambda: _latest.after_fork() if _latest else None)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _latest.after_fork() if _latest else None)

@@ -30,7 +30,6 @@ from memwatch.recording.model import FORMAT, Delivery, History, Process, Status
 from memwatch.recording.ring import Ring
 from memwatch.settings import Settings
 from memwatch.torch_private import allocator
-from memwatch.torch_private.modules import shortcomings
 
 _DIAGNOSIS_SAVINGS = 3.0  # seconds, so that a young job need not wait for its first answer
 _FIRST_WRITE_SECONDS, _LAST_WRITE_SECONDS = 1, 10
@@ -119,7 +118,6 @@ class Watch:
                 alerts=[alert.copy() for alert in self._alerts.alerts.values()],
                 degraded=[
                     *self._faults.describe(),
-                    *shortcomings(),
                     *filter(None, [self._study.degraded, self._recorder.trouble]),
                 ],
                 delivery=Delivery(

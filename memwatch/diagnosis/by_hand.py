@@ -3,7 +3,7 @@
 from typing import Any
 
 from memwatch.diagnosis.census import Census, Request, take_census, undisturbed
-from memwatch.diagnosis.findings import finding_for, lines_for
+from memwatch.diagnosis.findings import finding_for
 from memwatch.diagnosis.growth import Growth
 from memwatch.diagnosis.holders import holders_in
 
@@ -38,8 +38,5 @@ def _examine(memory: str, is_first: bool) -> dict[str, Any]:
     growth.add_empty(census, 0, remote_too=before.complete)
     growth.add(census, 1, wide=True)
     suspects = [suspect for suspect in growth.suspects() if suspect.bytes >= _LEAST_GROWTH][:_MOST]
-    grown = [
-        {"bytes": round(suspect.bytes), **finding_for(suspect, lines_for(suspect, census.files), None)}
-        for suspect in suspects
-    ]
+    grown = [{"bytes": round(suspect.bytes), **finding_for(suspect, census.files, None)} for suspect in suspects]
     return answer | {"grown": grown}

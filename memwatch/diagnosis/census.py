@@ -75,8 +75,8 @@ class Request:
 def undisturbed(work: Callable[[], Result]) -> Result:
     """Our own allocations must not set off the collector, which would stall the job and hide its cycles."""
     collecting = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         return unobserved(work)
     finally:
         if collecting:
@@ -125,6 +125,7 @@ class _Walk:
         graphs.measure_sizes(self._request.every_graph)
         for place in reversed(self._places.values()):
             place.add_to_parent()
+        self._census.files = list(dict.fromkeys(self._census.files))
         self._census.places = {place.path: place for place in self._places.values() if place.matters}
         return self._census
 

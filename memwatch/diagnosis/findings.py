@@ -1,7 +1,7 @@
 """Puts a suspect's holder, mechanism and lines together."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from memwatch.diagnosis.growth import Suspect
 from memwatch.diagnosis.mechanisms import explain, holder_of, mechanism_of
@@ -11,9 +11,11 @@ from memwatch.recording.model import Finding, Line
 from memwatch.user_code import is_user_file, user_lines
 
 
-def finding_for(suspect: Suspect, lines: list[Line], unit: str | None) -> Finding:
+def finding_for(suspect: Suspect, files: Sequence[str], unit: str | None, lines: list[Line] | None = None) -> Finding:
+    """`lines` are looked for unless they are given."""
     cause, advice = explain(suspect, unit)
-    return Finding(holder=holder_of(suspect), cause=cause, advice=advice, lines=lines)
+    lines = lines_for(suspect, files) if lines is None else lines
+    return Finding(holder=holder_of(suspect, files), cause=cause, advice=advice, lines=lines)
 
 
 def is_stored_by_a_library(suspect: Suspect, files: Iterable[str]) -> bool:

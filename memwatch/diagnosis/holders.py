@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from memwatch.diagnosis.census import Census, Request, take_census
-from memwatch.diagnosis.findings import finding_for, lines_for
+from memwatch.diagnosis.findings import finding_for
 from memwatch.diagnosis.growth import Growth
 from memwatch.diagnosis.places import Place, format_path
 from memwatch.recording.model import Finding, Holding
@@ -24,7 +24,7 @@ class Inventory:
         growth.add(self._census, 1, wide=False)
         for suspect in growth.suspects():
             if suspect.way == "items" and suspect.place.length > 1 and suspect.bytes > least_bytes:
-                return finding_for(suspect, lines_for(suspect, self._census.files), None)
+                return finding_for(suspect, self._census.files, None)
         return None
 
 
@@ -45,6 +45,6 @@ def holders_in(census: Census, most: int) -> list[Holding]:
         waiting += parts
         rest = place.total - sum(part.total for part in parts)
         if not parts or rest >= place.total / 20:
-            sizes[format_path(place.path)] += rest
+            sizes[format_path(place.path, census.files)] += rest
     largest = sorted(sizes.items(), key=lambda pair: -pair[1])[:most]
     return [Holding(holder=holder, bytes=round(size)) for holder, size in largest if size >= 1]

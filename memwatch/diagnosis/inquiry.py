@@ -8,7 +8,7 @@ from memwatch.diagnosis.census import Census, Request, take_census, undisturbed
 from memwatch.diagnosis.findings import finding_for, is_stored_by_a_library, lines_for
 from memwatch.diagnosis.frames import running_frames
 from memwatch.diagnosis.growth import LEAST_SHARE, Growth, Suspect, likeliest
-from memwatch.diagnosis.mechanisms import holder_of, without_holder
+from memwatch.diagnosis.mechanisms import as_native_lead, holder_of, without_holder
 from memwatch.diagnosis.objects import Edge
 from memwatch.diagnosis.places import Path
 from memwatch.diagnosis.store_watch import StoreWatch
@@ -149,13 +149,13 @@ class Inquiry:
         suspect = self._suspect = likeliest(suspects, self._rate, _LEAST_TRUST)
         if suspect is None or (self._looks < _LEAST_LOOKS and not self.done):
             return self._unexplained(census, suspects, step)
-        holder = holder_of(suspect)
+        holder = holder_of(suspect, census.files)
         is_same = self._told is not None and self._told["holder"] == holder
         self.done |= is_same and step - self._answered_step >= SETTLED_STEPS
-        return finding_for(suspect, self._lines_for(suspect, census), self.unit)
+        return finding_for(suspect, census.files, self.unit, self._lines_for(suspect, census))
 
     def _lines_for(self, suspect: Suspect, census: Census) -> list[Line]:
-        if (holder := holder_of(suspect)) not in self._lines:
+        if (holder := holder_of(suspect, census.files)) not in self._lines:
             self._lines[holder] = lines_for(suspect, census.files)
             if suspect.items * _WATCH_STEPS >= 1 and is_stored_by_a_library(suspect, census.files):
                 self._to_watch = holder, suspect.place.path
@@ -182,10 +182,10 @@ class Inquiry:
             return None
         # Handles to native memory, and small tensors that pin a fragmented heap, cost more than can be counted.
         handles = (each for each in suspects if each.way == "items" and each.trust == 1 and each.is_opaque)
-        lead = next(handles, None) if self._memory == "host" and has_grown else None
-        lines = self._lines_for(lead, census) if lead else []
+        if self._memory == "host" and has_grown and (lead := next(handles, None)):
+            return as_native_lead(finding_for(lead, census.files, self.unit, self._lines_for(lead, census)))
         is_whole = census.complete and all(place.chain.complete for place in census.places.values() if place.chain)
-        return without_holder(self._memory, has_grown, is_whole, lead, lines, self.unit)
+        return without_holder(self._memory, has_grown, is_whole)
 
 
 def _gist(finding: Finding) -> object:

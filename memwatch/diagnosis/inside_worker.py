@@ -65,7 +65,8 @@ class WorkerInquiry(Inquiry):
             f"copy-on-write: reading any of its {crowd.objects:,.0f} Python objects writes a reference count, so "
             f"each forked worker copies that page ({format_bytes(self._copied / batches)} a batch)"
         )
-        return Finding(holder=format_path(crowd.path), cause=cause, advice=_COPY_ADVICE, lines=user_lines(spots))
+        holder = format_path(crowd.path, census.files)
+        return Finding(holder=holder, cause=cause, advice=_COPY_ADVICE, lines=user_lines(spots))
 
 
 def _shared_bytes() -> int:

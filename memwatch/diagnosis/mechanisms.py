@@ -1,10 +1,11 @@
 """Says in words how a holder leaks, and what to change."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from memwatch.diagnosis.growth import Suspect
 from memwatch.diagnosis.places import Place, format_path, is_users, last_name
-from memwatch.recording.model import Finding, Line
+from memwatch.recording.model import Finding
 from memwatch.wording import format_bytes
 
 Mechanism = Literal[
@@ -52,17 +53,17 @@ def mechanism_of(suspect: Suspect) -> Mechanism:
     return "container"
 
 
-def holder_of(suspect: Suspect) -> str:
+def holder_of(suspect: Suspect, files: Sequence[str]) -> str:
     """Its path, and its other names: each of them must let go."""
     place = suspect.place
     if place.path[0][0] == "garbage":
-        back = f" (in a cycle through {format_path(suspect.way_back)})" if suspect.way_back[1:] else ""
-        return format_path(suspect.cargo.path) + back
+        back = f" (in a cycle through {format_path(suspect.way_back, files)})" if suspect.way_back[1:] else ""
+        return format_path(suspect.cargo.path, files) + back
     if mechanism_of(suspect) in ("iterator", "cached_function"):
         place = next(part for part in place.lineage() if part.type_name in ("cycle", "_tee", "_lru_cache_wrapper"))
-    names = {last_name(place.path)[1]: format_path(place.path)}
+    names = {last_name(place.path)[1]: format_path(place.path, files)}
     for path in (*(other.path for other in suspect.others), *filter(is_users, place.aliases)):
-        names.setdefault(last_name(path)[1], format_path(path))
+        names.setdefault(last_name(path)[1], format_path(path, files))
     first, *rest = list(names.values())[:3]
     return f"{first} (also {', '.join(rest)})" if rest else first
 
@@ -110,17 +111,18 @@ def explain(suspect: Suspect, unit: str | None) -> tuple[str, str]:
     return cause, _CACHE_ADVICE if is_cache else _ADVICE[mechanism]
 
 
-def without_holder(
-    memory: str, has_grown: bool, is_whole: bool, handles: Suspect | None, lines: list[Line], unit: str
-) -> Finding:
+def as_native_lead(handles: Finding) -> Finding:
+    """For a container that gains objects whose true size Python cannot see."""
+    cause = (
+        f"native memory: Python objects account for little of it. The one lead is {handles['cause']}; "
+        "such objects can own native buffers, or keep a fragmented heap from being reused"
+    )
+    advice = "release them once used, and store Python numbers (.item()) rather than small tensors"
+    return handles | Finding(cause=cause, advice=advice)
+
+
+def without_holder(memory: str, has_grown: bool, is_whole: bool) -> Finding:
     """When nothing that Python can measure accounts for the growth."""
-    if handles:
-        cause = (
-            f"native memory: Python objects account for little of it. The one lead is {explain(handles, unit)[0]}; "
-            "such objects can own native buffers, or keep a fragmented heap from being reused"
-        )
-        advice = "release them once used, and store Python numbers (.item()) rather than small tensors"
-        return Finding(holder=holder_of(handles), cause=cause, advice=advice, lines=lines)
     if not has_grown:
         cause = "no Python holder found: memory hardly grew while it was examined"
         return Finding(holder=None, cause=cause, advice="call memwatch.diagnose() before and after it grows", lines=[])

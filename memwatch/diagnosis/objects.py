@@ -8,11 +8,11 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import Any, Literal
 
 from memwatch.diagnosis.frames import variables_of
+from memwatch.interruptions import suppress_own
 from memwatch.torch_private.tensors import TENSOR_BYTES, TensorBase
 from memwatch.user_code import is_user_file
 
@@ -110,7 +110,7 @@ class Layout:
                 (("attribute", name, scope, ""), part) for name, part in attributes.copy().items() if type(name) is str
             ]
         for edge, slot in self._slots:
-            with suppress(AttributeError):
+            with suppress_own(AttributeError):
                 found.append((edge, slot.__get__(value)))
         if self.array:
             found.append(_hidden(self.array.base.__get__(value)))
@@ -132,7 +132,7 @@ class Layout:
             start, stride = 0, stride * _LONGEST_SCAN // length | 1
         views = ((ITEM, dict.values(value)), (KEYS, dict.keys(value))) if base is dict else ((ITEM, None),)
         for edge, view in views:
-            with suppress(RuntimeError):  # another thread changed it just now
+            with suppress_own(RuntimeError):  # another thread changed it just now
                 if view is None:
                     items = deque.__reversed__(value) if is_long and base is deque else base.__iter__(value)
                 else:
@@ -166,7 +166,7 @@ def _captured_by(function: types.FunctionType) -> list[tuple[Edge, object]]:
     code = function.__code__
     found: list[tuple[Edge, object]] = []
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not yet bound
+        with suppress_own(ValueError):  # not yet bound
             found.append((local_edge(name, code), cell.cell_contents))
     defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
     found += [(local_edge(name, code), part) for name, part in (*defaults, *(function.__kwdefaults__ or {}).items())]

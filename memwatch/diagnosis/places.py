@@ -1,16 +1,20 @@
 """A place is all the objects at the end of one path, such as `trainer.history[*]`, with what they add up to."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from memwatch.diagnosis.objects import Edge
+from memwatch.privacy import is_spelt_as_key
 from memwatch.user_code import is_user_file
 
 _MOST_ALIASES = 4
 _SHALLOW = 12
 _SMALLEST = 1024
 _MODULE_DICTS = ("_modules", "_parameters", "_buffers")
+# Their attributes are keys that the job gave them.
+_KEYED_CLASSES = frozenset(("ModuleDict", "ParameterDict", "SimpleNamespace", "Namespace", "dict"))
 
 
 class Chain(NamedTuple):
@@ -122,11 +126,21 @@ def is_users(path: Path) -> bool:
     return kind in ("global", "local") and bool(file) and is_user_file(file)
 
 
-def format_path(path: Path) -> str:
-    """As the user would type it: `model.encoder.cache['keys']`, `total_loss in train()`."""
+def _may_be_data(kind: str, name: str, scope: str) -> bool:
+    is_attribute_of_dict = kind == "attribute" and name[:1] != "_" and not _KEYED_CLASSES.isdisjoint(scope.split())
+    return kind == "key" or is_attribute_of_dict or (kind == "attribute" and not re.fullmatch(r"\w+", name))
+
+
+def format_path(path: Path, files: Sequence[str]) -> str:
+    """As the user would type it: `model.encoder.cache['keys']`, `total_loss in train()`.
+
+    A key is shown only if one of the user's `files` spells it.
+    """
     text = where = ""
     for kind, name, scope, _ in as_written(path):
-        if kind == "local":  # that of a closure or a generator names its holder better than the way there does
+        if _may_be_data(kind, name, scope) and not is_spelt_as_key(name, files):
+            text += "[*]"
+        elif kind == "local":  # that of a closure or a generator names its holder better than the way there does
             text, where = name, f" in {scope}()"
         elif kind == "global":
             text = name if scope in ("__main__", "__mp_main__", "") else f"{scope}.{name}"

@@ -103,6 +103,18 @@ class ShapeStudy:
             segment.tracer = PeakTracer(names, memory)
         segment.seconds = perf_counter() - began
 
+    def call_began(self) -> None:
+        began = perf_counter()
+        if self._segment:
+            self._probe.resume_forward()
+            self._segment.seconds += perf_counter() - began
+
+    def call_ended(self) -> None:
+        began = perf_counter()
+        if self._segment:
+            self._probe.pause_forward()
+            self._segment.seconds += perf_counter() - began
+
     def end(self) -> None:
         began = perf_counter()
         segment, self._segment = self._segment, None

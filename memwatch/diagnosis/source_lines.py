@@ -5,12 +5,12 @@ import linecache
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from time import thread_time
 from typing import NamedTuple
 
 from memwatch.diagnosis.objects import Edge
 from memwatch.diagnosis.places import Path, as_written
+from memwatch.interruptions import suppress_own
 
 Spot = tuple[str, int]
 
@@ -70,7 +70,7 @@ class Source:
 
     def _parse(self, file: str, text: str) -> list[Code]:
         codes = self._parsed[file] = []
-        with suppress(SyntaxError, ValueError, RecursionError):
+        with suppress_own(SyntaxError, ValueError, RecursionError):
             codes += _statements(Code(ast.parse(text, file), file, "", None, False))
         for code in codes:
             if isinstance(code.node, _FUNCTIONS):

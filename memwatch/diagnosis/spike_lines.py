@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from memwatch.diagnosis.frames import running_frames
+from memwatch.interruptions import pass_on_interruption
 from memwatch.probes.host import HostProbe
 from memwatch.probes.host_peak import HostPeak
 from memwatch.probes.module_names import ModuleNames
@@ -138,8 +139,9 @@ class PeakTracer:
         try:
             self._credit()
             self._follow(frame, event)
-        except Exception:  # it would otherwise be raised in the job's own line
+        except Exception as error:  # it would otherwise be raised in the job's own line
             self._detach()
+            pass_on_interruption(error)
         self.overhead_seconds += perf_counter() - began
         return self._on_event if self._active else None
 

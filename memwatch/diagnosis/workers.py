@@ -1,50 +1,45 @@
 """Looks inside DataLoader workers that are already running.
 
-The job and its workers share a mailbox: an anonymous file with the job's request at its start, and workers' answers
-as lines of JSON after that. Until there is a request, a worker only reads those few bytes before each batch.
+While the job has a question, it and its workers share a mailbox: a file in RAM with the request at its start, and
+workers' answers as lines of JSON after that. Otherwise a worker only looks for that file before each batch. Nobody
+keeps it open, since a job may close our descriptors and use their numbers for files of its own.
 """
 
 import json
 import os
 import struct
-import tempfile
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, BinaryIO
 
 from torch.utils.data import get_worker_info
 
 from memwatch.budget import Budget
+from memwatch.interruptions import pass_on_interruption, suppress_own
+from memwatch.recording import ring
 from memwatch.recording.model import Finding
 from memwatch.torch_private.loader_workers import attend_workers
 
-# The inquiry's number, whether workers may spend time on it now, and the leak's bytes per step.
+# The search's number, whether workers may spend time on it now, and the leak's bytes per step.
 _REQUEST = struct.Struct("q?d")
 _POLL_STEPS = 4
 _LEAST_PATIENCE = 4_000
-_mailbox: int | None = None
-_inquiries = 0
+_mailbox_prefix: str | None = None  # forks share it, so the process id follows
+_searches = 0
 
 
 def install() -> Callable[[], None]:
     """Lets workers that start from now on be asked. Returns the undo."""
-    global _mailbox
-    # Not memfd_create, which conda's Python lacks. Workers need /dev/shm in any case.
-    with tempfile.TemporaryFile(dir="/dev/shm") as file:
-        mailbox = _mailbox = os.dup(file.fileno())
-    os.write(mailbox, _REQUEST.pack(0, False, 0))
-    # Through /proc, so that spawned workers, which inherit no descriptor, reach it too.
-    detach = attend_workers(partial(_open_mailbox, f"/proc/{os.getpid()}/fd/{mailbox}", os.fstat(mailbox)))
+    global _mailbox_prefix
+    # Named as a ring is, so that what a killed job leaves is cleared away with those.
+    prefix = os.path.join(ring.FOLDER, f"{ring.PREFIX}mailbox-{os.urandom(8).hex()}-")
+    detach, _mailbox_prefix = attend_workers(attend_to_mailbox, prefix), prefix
 
     def undo() -> None:
-        global _mailbox
+        global _mailbox_prefix
         detach()
-        if _mailbox == mailbox:
-            _mailbox = None
-            os.pwrite(mailbox, _REQUEST.pack(0, False, 0), 0)
-            os.close(mailbox)
+        if _mailbox_prefix == prefix:
+            _mailbox_prefix = None
 
     return undo
 
@@ -53,12 +48,12 @@ class WorkersInquiry:
     """The job's side: it posts the request, charges the workers' time to its budget, and passes their answers on."""
 
     def __init__(self, bytes_per_step: float | None, budget: Budget) -> None:
-        global _inquiries
-        _inquiries += 1
+        global _searches
+        _searches += 1
         self.done = False
-        self._number, self._rate, self._budget = _inquiries, bytes_per_step or 0, budget
-        self._mailbox = _mailbox
-        self._read_to = os.fstat(_mailbox).st_size if _mailbox is not None else 0
+        self._number, self._rate, self._budget = _searches, bytes_per_step or 0, budget
+        self._mailbox = _mailbox_prefix and f"{_mailbox_prefix}{os.getpid()}"
+        self._read_to = _REQUEST.size
         self._due = 0
         self._give_up: int | None = None
         self._heard = False
@@ -70,16 +65,18 @@ class WorkersInquiry:
             return None
         self._due = step + _POLL_STEPS
         self._give_up = self._give_up or step + max(_LEAST_PATIENCE, step)
-        if step >= self._give_up or not self._is_connected():
+        if step >= self._give_up or not self._mailbox:
             return self.conclude(step)
         told = self._told
-        self._read_answers()
-        self._post(self._budget.allows() and not self.done)
+        with _open(self._mailbox, os.O_CREAT) as mailbox:
+            self._read_answers(mailbox)
+            os.pwrite(mailbox.fileno(), _REQUEST.pack(self._number, self._budget.allows(), self._rate), 0)
         return None if self._told == told else self._told
 
     def conclude(self, step: int) -> Finding | None:
-        if not self.done and self._is_connected():
-            self._read_answers()
+        if self._mailbox and not self.done:
+            with suppress_own(FileNotFoundError), _open(self._mailbox) as mailbox:
+                self._read_answers(mailbox)
         self.close()
         if self._told or self._heard:
             return self._told or Finding(
@@ -94,19 +91,11 @@ class WorkersInquiry:
 
     def close(self) -> None:
         self.done = True
-        if self._is_connected():
-            self._post(False)
+        ring.remove_file(self._mailbox)
+        self._mailbox = None
 
-    def _is_connected(self) -> bool:
-        return self._mailbox is not None and self._mailbox == _mailbox and self._number == _inquiries
-
-    def _post(self, allowed: bool) -> None:
-        assert self._mailbox is not None
-        os.pwrite(self._mailbox, _REQUEST.pack(0 if self.done else self._number, allowed, self._rate), 0)
-
-    def _read_answers(self) -> None:
-        assert self._mailbox is not None
-        text = os.pread(self._mailbox, 1 << 16, self._read_to)
+    def _read_answers(self, mailbox: BinaryIO) -> None:
+        text = os.pread(mailbox.fileno(), 1 << 16, self._read_to)
         text = text[: text.rfind(b"\n") + 1]
         self._read_to += len(text)
         for answer in map(json.loads, text.splitlines()):
@@ -120,33 +109,44 @@ class WorkersInquiry:
             self.done |= answer["done"] and is_source and bool(self._told and self._told["holder"])
 
 
-def _open_mailbox(path: str, identity: os.stat_result) -> Callable[[], None] | None:
-    with suppress(OSError):
-        # The job may have stopped memwatch since, and used the descriptor's number for a file of its own.
-        if os.path.samestat(os.stat(path), identity):
-            return _Attendant(os.open(path, os.O_RDWR | os.O_APPEND)).between_batches
-    return None
+def _open(path: str, flags: int = 0) -> BinaryIO:
+    """The folder is everybody's, so a file of that name need not be ours."""
+    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o600)
+    if os.fstat(descriptor).st_uid != os.geteuid():
+        os.close(descriptor)
+        raise PermissionError(f"{path} is another user's")
+    return open(descriptor, "r+b", buffering=0)
+
+
+def attend_to_mailbox(prefix: str) -> Callable[[], None]:
+    from multiprocessing import parent_process
+
+    job = parent_process()  # which a fork server's child does not have as its parent
+    return _Attendant(f"{prefix}{job.pid if job else os.getppid()}").between_batches
 
 
 class _Attendant:
     """The worker's side. A loader's workers are alike, so only the first of each answers."""
 
-    def __init__(self, mailbox: int) -> None:
+    def __init__(self, mailbox: str) -> None:
         self._mailbox = mailbox
         self._batches = self._number = 0
         self._inquiry: Any = None
         self._is_off = False
 
     def between_batches(self) -> None:
-        if not self._is_off:
-            try:
-                self._attend()
-            except Exception:  # it would otherwise end the worker, and the job with it
-                self._is_off = True
-
-    def _attend(self) -> None:
         self._batches += 1
-        number, allowed, rate = _REQUEST.unpack(os.pread(self._mailbox, _REQUEST.size, 0))
+        try:
+            if not self._is_off and os.access(self._mailbox, os.F_OK):
+                with suppress_own(FileNotFoundError), _open(self._mailbox, os.O_APPEND) as mailbox:
+                    self._attend(mailbox)
+        except Exception as error:  # it would otherwise end the worker, and the job with it
+            pass_on_interruption(error)
+            self._is_off = True
+
+    def _attend(self, mailbox: BinaryIO) -> None:
+        request = os.pread(mailbox.fileno(), _REQUEST.size, 0)
+        number, allowed, rate = _REQUEST.unpack(request.ljust(_REQUEST.size, b"\0"))
         if number != self._number:
             worker = get_worker_info()
             self._is_off = worker is None or worker.id != 0
@@ -166,4 +166,4 @@ class _Attendant:
                 "finding": finding,
                 "done": self._inquiry.done,
             }
-            os.write(self._mailbox, json.dumps(answer).encode() + b"\n")
+            mailbox.write(json.dumps(answer).encode() + b"\n")

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
+from memwatch.interruptions import pass_on_interruption
 from memwatch.probes.convolution_meters import DeviceMeter, HostMeter, Reading
 from memwatch.probes.module_names import ModuleNames
 from memwatch.recording.model import MOST_CONVOLUTIONS, Convolution
@@ -75,7 +76,7 @@ class ConvolutionProbe:
         self._measuring = threading.Lock()
         self._device_meter = DeviceMeter()
         self._host_meter: HostMeter | None = None
-        self._remove: Callable[[], None] | None = None
+        self._removers: dict[bool, Callable[[], None]] = {}  # by whether the operator is the backward one
         self._watching = False
         self._convolving_threads: set[int] = set()
 
@@ -99,18 +100,23 @@ class ConvolutionProbe:
         self._names, self._step, self._afresh = names, step, afresh
         self.overhead_seconds, self.incomplete = 0.0, False
         self._watching = True
-        if not self._fault and not self._remove:
-            try:
-                self._remove = intercept_convolutions(self._intercept)
-            except (AttributeError, TypeError, RuntimeError) as error:
-                self._fault = f"torch {torch.__version__} does not let them be observed ({error})"
+        self._enter_dispatcher(backward=True)
+        self.resume_forward()
+
+    def resume_forward(self) -> None:
+        if self._watching:
+            self._enter_dispatcher(backward=False)
+
+    def pause_forward(self) -> None:
+        """Between model calls the job may trace or export, and the tracer names values after the frame that it sees."""
+        if not self._others_convolve():
+            self._leave_dispatcher(False)
 
     def stop(self) -> list[Observation]:
         """Returns the distinct convolutions that ran since `start`."""
         self._watching = False
-        self._convolving_threads &= {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
-        if not self._convolving_threads:
-            self._leave_dispatcher()
+        if not self._others_convolve():
+            self._leave_dispatcher(False, True)
         ran, self._ran = list(self._ran.values()), {}
         self.segments += 1
         return ran
@@ -124,15 +130,27 @@ class ConvolutionProbe:
 
     def close(self) -> None:
         self._watching = False
-        self._leave_dispatcher()
+        self._leave_dispatcher(False, True)
         if self._host_meter:
             self._host_meter.close()
             self._host_meter = None
 
-    def _leave_dispatcher(self) -> None:
-        if self._remove:
-            self._remove()
-            self._remove = None
+    def _others_convolve(self) -> bool:
+        self._convolving_threads &= {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+        return bool(self._convolving_threads)
+
+    def _enter_dispatcher(self, backward: bool) -> None:
+        if self._fault or backward in self._removers:
+            return
+        try:
+            self._removers[backward] = intercept_convolutions(self._intercept, backward)
+        except (AttributeError, TypeError, RuntimeError) as error:
+            pass_on_interruption(error)
+            self._fault = f"torch {torch.__version__} does not let them be observed ({error})"
+
+    def _leave_dispatcher(self, *operators: bool) -> None:
+        for backward in self._removers.keys() & operators:
+            self._removers.pop(backward)()
 
     def _intercept(self, backward: bool, arguments: Sequence[Any], run: Callable[[], Any]) -> Any:
         began, thread = perf_counter(), threading.get_ident()
@@ -158,9 +176,11 @@ class ConvolutionProbe:
             del self._running[thread]
             if measuring:
                 began = perf_counter()
-                self._guarded(self._end_measuring, call, succeeded)
+                try:
+                    self._guarded(self._end_measuring, call, succeeded)
+                finally:
+                    self._measuring.release()
                 interruption, self._device_meter.interruption = self._device_meter.interruption, None
-                self._measuring.release()
                 self.overhead_seconds += perf_counter() - began
                 if interruption:
                     raise interruption
@@ -170,6 +190,7 @@ class ConvolutionProbe:
         try:
             return action(*arguments)
         except Exception as error:
+            pass_on_interruption(error)
             self._fault = self._fault or f"observing one failed ({type(error).__name__}: {error})"
             return None
 

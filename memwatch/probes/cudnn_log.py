@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from memwatch.interruptions import suppress_own
+
 _LIBRARIES = ("libcudnn.so.9", "libcudnn.so.8")
 _INFO = 3
 _MOST_LINES = 1000
@@ -99,8 +101,6 @@ class CudnnLog:
 
 def _loaded_library() -> ctypes.CDLL:
     for name in _LIBRARIES:
-        try:
+        with suppress_own(OSError):
             return ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
-        except OSError:
-            continue
     raise LogUnavailable("this torch has no shared cuDNN library")

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable
 from mmap import PAGESIZE
 
+from memwatch.descriptors import Descriptor
+from memwatch.interruptions import pass_on_interruption, suppress_own
 from memwatch.rules.leak import LEAST_GROWTH, RESIDENT_LEAST_GROWTH
 
 
@@ -37,11 +39,10 @@ class HostProbe:
 
     def __init__(self, proc: str = "/proc") -> None:
         self._status_path = f"{proc}/self/status"
-        self._statm: int | None
-        try:
-            self._statm = os.open(f"{proc}/self/statm", os.O_RDONLY)
-        except OSError:
-            self._statm = None
+        self._statm_path = f"{proc}/self/statm"
+        self._statm: Descriptor | None = None
+        with suppress_own(OSError):
+            self._statm = Descriptor(self._statm_path, os.O_RDONLY)
         self._read_heap = None if self._statm is None else _heap_reader()
         self.least_growth = LEAST_GROWTH if self._read_heap else RESIDENT_LEAST_GROWTH
         # For `Preallocation`, as of the last reading. None until some allocated memory was seen to be untouched.
@@ -51,30 +52,42 @@ class HostProbe:
     def rss(self) -> int | None:
         if self._statm is None:
             return None
-        return int(os.pread(self._statm, 128, 0).split()[1]) * PAGESIZE
+        return self._pages(self._statm)[1] * PAGESIZE
 
     def read(self) -> tuple[int, int] | None:
         """The bytes held, which leave out freed heap, and the anonymous resident bytes, which do not."""
         if self._statm is None:
             return None
-        total, resident, backed, _, _, private, _ = os.pread(self._statm, 128, 0).split()
-        anonymous = (int(resident) - int(backed)) * PAGESIZE
+        total, resident, backed, private = self._pages(self._statm)
+        anonymous = (resident - backed) * PAGESIZE
         # Batches from DataLoader workers come as new mappings. Paging in a data set in /dev/shm makes none.
-        if (other_pages := int(total) - int(private)) != self._other_pages:
+        if (other_pages := total - private) != self._other_pages:
             self._other_pages, self._shared_bytes = other_pages, self._read_shared()
         if self._read_heap is None:
             return anonymous + self._shared_bytes, anonymous
         heap = self._read_heap()
         if self.claims or heap.mapped + heap.in_use > anonymous:
-            self.claims = int(private) * PAGESIZE + heap.in_use + self._shared_bytes, heap.mapped
+            self.claims = private * PAGESIZE + heap.in_use + self._shared_bytes, heap.mapped
         # Python's own arenas, and native code that maps its memory, go around malloc.
         outside_heap = max(anonymous - heap.arenas, heap.mapped)
         return heap.in_use + outside_heap + self._shared_bytes, anonymous
 
     def close(self) -> None:
         if self._statm is not None:
-            os.close(self._statm)
+            self._statm.close()
             self._statm = None
+
+    def _pages(self, statm: Descriptor) -> tuple[int, int, int, int]:
+        """Mapped, resident, resident and backed by a file, and private."""
+        try:
+            total, resident, backed, _, _, private, _ = os.pread(statm.number, 128, 0).split()
+            return int(total), int(resident), int(backed), int(private)
+        except (OSError, ValueError) as error:
+            pass_on_interruption(error)
+            if statm.is_ours():
+                raise
+        self._statm = Descriptor(self._statm_path, os.O_RDONLY)
+        return self._pages(self._statm)
 
     def _read_shared(self) -> int:
         with open(self._status_path, "rb", buffering=0) as status:

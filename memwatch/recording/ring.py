@@ -3,6 +3,7 @@
 It lies in RAM (/dev/shm), never beside the recording: the training thread writes it, and that may be on NFS.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -14,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from memwatch.interruptions import pass_on_interruption
 from memwatch.recording.model import InFlight, Inputs, Step
 
 SLOTS = 64
@@ -24,6 +26,7 @@ STEPS, PHASE, IN_FLIGHT_STEP = 0, 1, 2
 IDLE, FORWARD, BACKWARD, OPTIMIZER, EVALUATION = range(5)
 PHASE_NAMES = {FORWARD: "forward", BACKWARD: "backward", OPTIMIZER: "optimizer", EVALUATION: "evaluation"}
 
+_MAP_FIXED = 0x10
 _LABEL_BYTES = 216
 _HEADER = struct.Struct(f"=qqq{_LABEL_BYTES}s16x")  # padded, so that a record's numbers share one cache line
 _LABEL = slice(24, 24 + _LABEL_BYTES)
@@ -50,22 +53,23 @@ class Ring:
     def __init__(self) -> None:
         """Without room for the file, `path` is None and the ring is in private memory."""
         self.path: str | None = None
+        self._map = mmap.mmap(-1, _SIZE)
         try:
-            self._map = self._map_file()
-        except OSError:
+            self._map_file()
+        except OSError as error:
             self.remove()
-            self._map = mmap.mmap(-1, _SIZE)
+            pass_on_interruption(error)
         self.words, self._times = memoryview(self._map).cast("q"), memoryview(self._map).cast("d")
         self._labels = [b""] * SLOTS
 
-    def _map_file(self) -> mmap.mmap:
+    def _map_file(self) -> None:
         descriptor, self.path = tempfile.mkstemp(prefix=PREFIX, dir=FOLDER)
         with open(descriptor, "r+b") as file:
             fcntl.flock(descriptor, fcntl.LOCK_SH)  # held by the mapping, and so for as long as the ring is in use
             # Real blocks: a write to a hole in a full file system would be SIGBUS.
             file.write(bytes(_SIZE))
             file.flush()
-            return mmap.mmap(descriptor, _SIZE)
+            _map_over(self._map, descriptor)
 
     def set_inputs(self, inputs: bytes) -> None:
         """Of the step in flight."""
@@ -93,6 +97,15 @@ class Ring:
     def remove(self) -> None:
         remove_file(self.path)
         self.path = None
+
+
+def _map_over(memory: mmap.mmap, descriptor: int) -> None:
+    """Python's own mapping of a file keeps a descriptor, and closes that number even if it is the job's by then."""
+    call, word = ctypes.CDLL(None, use_errno=True).mmap, ctypes.c_int
+    call.restype, call.argtypes = ctypes.c_void_p, (ctypes.c_void_p, ctypes.c_size_t, word, word, word, ctypes.c_long)
+    address, access = ctypes.addressof(ctypes.c_char.from_buffer(memory)), mmap.PROT_READ | mmap.PROT_WRITE
+    if call(address, len(memory), access, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
+        raise OSError(ctypes.get_errno(), "cannot map the ring")
 
 
 def read_file(path: str | None, last: int = SLOTS) -> Progress | None:

@@ -9,11 +9,12 @@ import resource
 import sys
 from collections import deque
 from collections.abc import Callable, Container, Iterable
-from contextlib import suppress
 from types import GetSetDescriptorType
 from typing import Any, NamedTuple
 
 import torch
+
+from memwatch.interruptions import suppress_own
 
 # Without it (older torch) a graph is measured by its nodes alone.
 SAVED_TENSORS_VISIBLE = hasattr(torch._C._autograd.SavedTensor, "data")
@@ -106,7 +107,7 @@ def walk_graph(
         if (kind := type(node)) not in fields:
             fields[kind] = _holding_fields(kind)
         for field in fields[kind]:
-            with suppress(RuntimeError):  # a custom function's, once backward has freed them
+            with suppress_own(RuntimeError):  # a custom function's, once backward has freed them
                 _pass_on(field.__get__(node), keep)
     return Walk(nodes, not is_cut, stopped_at)
 

@@ -25,22 +25,21 @@ _FOREIGN_KERNEL = re.compile(r"^(CPU|CUDA): (?!.*RegisterCUDA)", re.MULTILINE)
 _retired_kernels: deque[object] = deque(maxlen=64)
 
 
-def intercept_convolutions(interceptor: Interceptor) -> Callable[[], None]:
-    """Routes every convolution, on any thread, through `interceptor`. Returns the function that undoes it.
+def intercept_convolutions(interceptor: Interceptor, backward: bool) -> Callable[[], None]:
+    """Routes one of the two operators, on any thread, through `interceptor`. Returns the function that undoes it.
 
     It takes the devices' own dispatch keys, so autocast, autograd and tensor subclasses have had their turn. A key
     that is usually skipped, such as BackendSelect, will not do: leaving it fails calls that are under way.
     """
-    if any(_FOREIGN_KERNEL.search(torch._C._dispatch_dump(f"aten::{name}")) for name in _OPERATORS):
+    name = _OPERATORS[backward]
+    if _FOREIGN_KERNEL.search(torch._C._dispatch_dump(f"aten::{name}")):
         raise RuntimeError("another library has replaced its kernels")
     _spend_override_warning()
-    library = torch.library.Library("aten", "IMPL")
-    for name in _OPERATORS:
-        kernel = _kernel(interceptor, name)
-        for device in ("CPU", "CUDA"):
-            library.impl(name, kernel, device)
-            if hasattr(torch.library, "get_kernel"):
-                _retired_kernels.append(torch.library.get_kernel(f"aten::{name}", device))
+    library, kernel = torch.library.Library("aten", "IMPL"), _kernel(interceptor, name)
+    for device in ("CPU", "CUDA"):
+        library.impl(name, kernel, device)
+        if hasattr(torch.library, "get_kernel"):
+            _retired_kernels.append(torch.library.get_kernel(f"aten::{name}", device))
     return library._destroy
 
 
@@ -51,6 +50,8 @@ def _kernel(interceptor: Interceptor, name: str) -> Callable[..., Any]:
 
     def kernel(*arguments: Any) -> Any:
         with torch._C.DisableTorchFunction():
+            if torch._C._is_tracing():  # under which sizes are tensors
+                return original(*arguments)
             return interceptor(backward, arguments, partial(original, *arguments))
 
     hide_from_dynamo(kernel)
@@ -61,10 +62,15 @@ def _kernel(interceptor: Interceptor, name: str) -> Callable[..., Any]:
 def _spend_override_warning() -> None:
     """torch warns once in a process's life that a kernel was overridden, which is no news for the job's log."""
     library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    # `catch_warnings` would make Python forget which of the job's warnings it has shown already.
+    filters: Any = warnings.filters
+    ignored = ("ignore", re.compile("Warning only once for all operators"), Warning, None, 0)
+    filters.insert(0, ignored)
+    try:
         library.impl(_OPERATORS[1], _kernel(lambda _backward, _arguments, run: run(), _OPERATORS[1]), "CUDA")
-    library._destroy()
+    finally:
+        filters.remove(ignored)
+        library._destroy()
 
 
 def backend_name(input: torch.Tensor, weight: torch.Tensor, geometry: Sequence[Any]) -> str | None:

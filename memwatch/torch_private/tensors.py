@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from memwatch.interruptions import pass_on_interruption
+
 Result = TypeVar("Result")
 TensorBase: Any = torch._C.TensorBase
 # The heap behind a tensor apart from its data: Python object, TensorImpl, StorageImpl and malloc's rounding.
@@ -41,7 +43,8 @@ def storage_of(tensor: Any) -> Storage | None:
             tensor = TensorBase._values(tensor)
         storage = TensorBase.untyped_storage(tensor)
         used = TensorBase.numel(tensor) * TensorBase.element_size(tensor)
-    except RuntimeError:  # opaque layouts, and the wrappers of torch.func
+    except RuntimeError as error:  # opaque layouts, and the wrappers of torch.func
+        pass_on_interruption(error)
         return None
     device = storage.device
     return Storage(storage._cdata, "host" if device.type == "cpu" else str(device), storage.nbytes(), used)
@@ -72,7 +75,8 @@ def has_graph(tensor: Any) -> bool | None:
     """None for a view made under no_grad whose base has changed since: torch refuses to say."""
     try:
         return not TensorBase.is_leaf.__get__(tensor)
-    except RuntimeError:
+    except RuntimeError as error:
+        pass_on_interruption(error)
         return None
 
 

@@ -78,7 +78,6 @@ def test_a_bug_turns_off_one_part_and_is_logged_once(monkeypatch, caplog, unwatc
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (torch._C._dynamo.eval_frame, "set_code_exec_strategy"),
         (nn.Module, "_wrapped_call_impl"),
         (torch.library, "get_kernel"),
     ],

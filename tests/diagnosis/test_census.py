@@ -38,7 +38,7 @@ def unhurried(monkeypatch):
 
 def weigh(wide=False, **roots):
     places = take_census(Request("host", wide, roots, every_graph=True)).places
-    return {format_path(path): place for path, place in reversed(places.items())}
+    return {format_path(path, []): place for path, place in reversed(places.items())}
 
 
 def test_runs_no_code_of_the_users():

@@ -1,0 +1,182 @@
+"""Sees the outermost call of every model, from inside torch's own `Module.__call__`.
+
+A wrapper would be another function and another frame, and both show: Dynamo and cloudpickle know that function by
+its identity, the profiler reads its variables, and tracing and export store its file and line. A hook on a model is
+pickled with it, and a global one makes Dynamo recompile. So the function stays, and gets a prologue.
+"""
+
+import ast
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from functools import cache, partial
+from threading import get_ident
+from types import CodeType, FunctionType
+from typing import Any, Protocol
+
+import torch
+from torch.nn import Module
+
+from memwatch.interruptions import pass_on_interruption, suppress_own
+from memwatch.torch_private.modules import hide_from_dynamo, living, own_parameters, submodules
+from memwatch.torch_private.tensors import local_tensor
+
+# `...` stands for the function's own body. Dynamo sees nothing past the first test, and so guards none of our state.
+# A signal handler may raise at any call, so it is a bare `finally` that takes the thread out again.
+_PROLOGUE = """
+if not torch.compiler.is_dynamo_compiling() and (thread := _memwatch.get_ident()) not in _memwatch.inside:
+    try:
+        _memwatch.enter(thread, self, args, kwargs)
+        ...
+    except BaseException as error:
+        _memwatch.leave(thread, error)
+        raise
+    finally:
+        try:
+            _memwatch.leave(thread, None)
+        finally:
+            _memwatch.inside.pop(thread, None)
+...
+"""
+
+_C: Any = torch._C
+_COMPILER = vars(torch.compiler)
+_graph_task = _C._current_graph_task_id
+_jit_tracing = _C._is_tracing
+
+
+class Listener(Protocol):
+    """One outermost call at a time is measured. Those that other threads make meanwhile run beside it."""
+
+    def model_called(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> None: ...
+    def model_returned(self, error: BaseException | None, /) -> None: ...
+    def called_beside(self) -> None: ...
+    def returned_beside(self, error: BaseException | None, /) -> None: ...
+
+
+class ModelCalls:
+    """Reports calls of models, which are modules with parameters: losses, metrics and transforms are not."""
+
+    def __init__(self) -> None:
+        self.get_ident = get_ident
+        self.inside: dict[int, None] = {}  # the threads that are in a model
+        self.models: dict[int, weakref.ref[Module]] = {}
+        self.listener: Listener | None = None
+        self.on_fault: Callable[[Exception], None] = lambda error: None
+        self._measured = 0  # a thread; the call is over once that has left `inside`
+        self._parts: set[int] = set()
+        self._function: Any = inspect.unwrap(getattr(Module, "_wrapped_call_impl", Module.__call__))
+        self._torch_code = self._function.__code__  # the profiler may point at it, without a reference
+        hide_from_dynamo(self.enter)
+        hide_from_dynamo(self.leave)
+        code = _with_prologue(self._function)
+        self._function.__globals__["_memwatch"], self._function.__code__ = self, code
+
+    def listen(self, listener: Listener, on_fault: Callable[[Exception], None]) -> Callable[[], None]:
+        """Returns the undo."""
+        self.listener, self.on_fault = listener, on_fault
+        return self._stop_listening
+
+    def enter(self, thread: int, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        listener, inside = self.listener, self.inside
+        try:
+            if (
+                listener is None
+                or _graph_task() != -1  # a checkpoint's recomputation
+                or _COMPILER.get("_is_compiling_flag")  # `is_compiling()` without its two calls
+                or _jit_tracing()
+                or (Module.__call__ is not self._function and _is_fx_tracing())
+                or (id(module) not in self.models and not self._add_if_model(module))
+            ):
+                return
+            # Nothing is called between the test and the stores, so the GIL stays. A lock costs microseconds a step.
+            if self._measured not in inside:
+                self._measured, inside[thread] = thread, None
+                listener.model_called(module, args, kwargs)
+            else:
+                inside[thread] = None
+                listener.called_beside()
+        except Exception as fault:
+            pass_on_interruption(fault)
+            self.on_fault(fault)
+
+    def leave(self, thread: int, error: BaseException | None) -> None:
+        if thread not in self.inside:
+            return
+        try:
+            listener = self.listener
+            if listener is None:
+                return
+            if self._measured == thread:
+                listener.model_returned(error)
+            else:
+                listener.returned_beside(error)
+        except Exception as fault:
+            pass_on_interruption(fault)
+            self.on_fault(fault)
+        finally:
+            if self._measured == thread:
+                self._measured = 0
+            self.inside.pop(thread, None)
+
+    def _stop_listening(self) -> None:
+        self.listener, self.models = None, {}
+
+    def _add_if_model(self, module: Module) -> bool:
+        attributes = vars(module)
+        # DataParallel's replicas run on threads of their own, inside the outer call.
+        if not (attributes.get("_parameters") or attributes.get("_modules")) or attributes.get("_is_replica"):
+            return False
+        with suppress_own(Exception):  # a module that keeps its parts in some way of its own
+            first = next(own_parameters(module), None)
+            if first is not None and not _is_abstract(first) and not (self.inside and self._is_part(module)):
+                # No Python runs when the model dies, since a signal handler's exception would be lost in there.
+                self.models[id(module)] = weakref.ref(module, partial(self.models.pop, id(module)))
+        return id(module) in self.models
+
+    def _is_part(self, module: Module) -> bool:
+        """A model may run its branches on threads."""
+        if id(module) not in self._parts:
+            self._parts = {id(part) for model in living(self.models) for _, part in submodules(model)}
+        return id(module) in self._parts
+
+
+@cache
+def model_calls() -> ModelCalls:
+    """One for the process's life: the profiler and Dynamo remember the function's code, so it changes only once."""
+    return ModelCalls()
+
+
+def _with_prologue(function: FunctionType) -> CodeType:
+    """Compiled with torch's own file name, lines and columns."""
+    original = function.__code__
+    if original.co_freevars or original.co_varnames[:3] != ("self", "args", "kwargs"):
+        raise RuntimeError("Module.__call__ is not in the form that memwatch knows")
+    lines, first = inspect.getsourcelines(function)
+    tree: Any = ast.increment_lineno(ast.parse("".join(["class Module:\n", *lines])), first - 2)
+    definition = tree.body[0].body[0]
+    if definition.name != original.co_name:
+        raise RuntimeError("torch's source has changed since it was imported")
+    prologue: Any = ast.parse(_PROLOGUE)
+    for node in ast.walk(prologue):
+        vars(node).update(lineno=definition.lineno, end_lineno=definition.lineno, col_offset=0, end_col_offset=0)
+    prologue.body[0].body[0].body[-1:] = prologue.body[-1:] = definition.body
+    definition.body = prologue.body
+    code = compile(tree, original.co_filename, "exec", dont_inherit=True)
+    for _ in ("class", "function"):
+        code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return code
+
+
+def _is_fx_tracing() -> bool:
+    tracing: Any = sys.modules.get("torch.fx._symbolic_trace")
+    return bool(getattr(tracing, "_get_is_fx_tracing", lambda: getattr(tracing, "_is_fx_tracing_flag", False))())
+
+
+def _is_abstract(parameter: torch.Tensor) -> bool:
+    """Whether shapes alone are being traced, as `explain` and fake tensors do."""
+    if not _C._len_torch_dispatch_stack():
+        return False
+    with _C.DisableTorchFunction():
+        return type(parameter).__name__ == "FakeTensor" or bool(local_tensor(parameter).is_meta)
