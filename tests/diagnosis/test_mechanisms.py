@@ -1,6 +1,7 @@
 """One small job for each way of leaking. `# here` marks the lines that may come first in the answer."""
 
 import json
+import linecache
 import re
 import textwrap
 
@@ -335,7 +336,7 @@ def diagnose(folder, names, device, **options):
 def problems(answers):
     for name, answer in answers.items():
         holder, cause, _, _ = JOBS[name]
-        lines = [line["code"] for line in answer["lines"]]
+        lines = [linecache.getline(line["file"], line["line"]) for line in answer["lines"]]
         is_right = (
             (answer["holder"] is None and not lines)
             if holder is None
