@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 TOOLS := $(abspath $(VENV))/tools
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-DEBIAN := prometheus prometheus-alertmanager chromium gcc libc6-dev git openssl shellcheck systemd
+DEBIAN := prometheus prometheus-alertmanager chromium gcc libc6-dev git openssl shellcheck systemd \
+	slurm-wlm munge iproute2 procps
 export PATH := $(BIN):$(PATH):$(TOOLS)/bin
 
 .PHONY: demo test test-tools bench
@@ -18,10 +19,15 @@ test: $(VENV)/installed-test test-tools
 	$(BIN)/pytest -n 2 --dist worksteal -rs
 
 # Compose comes from conda-forge, because Debian 12's is too old. Without micromamba its one test is skipped.
+# The tests run a Slurm of their own, so the daemons that a new installation starts are switched off.
 test-tools:
 	missing=$$(for name in $(DEBIAN); do dpkg -s $$name 2>/dev/null | grep -q 'ok installed' || echo $$name; done); \
 	test -z "$$missing" || { $(SUDO) apt-get update && \
-		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $$missing; }
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $$missing; }; \
+	status=$$?; \
+	daemons=$$(echo $$missing | tr ' ' '\n' | sed -n 's/^munge$$/munge/p; s/^slurm-wlm$$/slurmctld slurmd/p'); \
+	test -z "$$daemons" || test ! -d /run/systemd/system || $(SUDO) systemctl disable --now $$daemons; \
+	exit $$status
 	test -x $(TOOLS)/bin/docker-compose || ! command -v micromamba >/dev/null || \
 		micromamba create -q -y -p $(TOOLS) -c conda-forge docker-compose
 

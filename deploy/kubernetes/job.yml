@@ -44,7 +44,7 @@ spec:
       containers:
         - name: train
           image: *image
-          command: [memwatch, run, python, train.py]
+          command: [memwatch, run, python, train.py] # as PID 1 it passes SIGTERM on and reaps orphans
           env: *env
           resources:
             limits: {memory: 64Gi, nvidia.com/gpu: 1}

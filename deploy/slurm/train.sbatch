@@ -13,6 +13,9 @@ export MEMWATCH_RUN=$SLURM_JOB_NAME-$SLURM_JOB_ID
 # Where compute nodes can reach Alertmanager. Without it, Prometheus relays the alerts.
 # export MEMWATCH_ALERTMANAGER=http://alertmanager.invalid:9093
 
+# Each node withdraws its own target, unless the step is killed outright.
+trap 'rm -f "$PROMETHEUS_TARGETS/$SLURM_JOB_ID"-*.json' EXIT
+
 srun ./with-service.sh memwatch run torchrun \
   --nnodes "$SLURM_NNODES" --nproc-per-node gpu \
   --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$SLURMD_NODENAME:29400" \

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 import threading
 import time
@@ -22,13 +23,14 @@ def demo() -> None:
     os.environ.setdefault("MEMWATCH_RUN", f"demo-{time.strftime('%H%M%S')}")
     settings = load_settings()
     print("Training a small model on the CPU for about 20 s. It leaks, and one of its batches is far too long.\n")
-    threading.Thread(target=_show_link, args=(settings,), daemon=True).start()
+    sys.stdout.flush()
     # Outside the package, where its lines count as the user's code.
     with tempfile.TemporaryDirectory() as folder:
         script = shutil.copy(Path(__file__).with_name("demo_job.py"), Path(folder, "demo.py"))
-        job = Job([str(script)], settings)
+        job = Job([sys.executable, str(script)], settings)
+        threading.Thread(target=_show_link, args=(settings,), daemon=True).start()
         status = job.wait()
-        recorded = job.wrap_up(status)
+        recorded = job.settle()
     if recorded:
         print(f"\n$ memwatch report {settings.run}")
         report(settings.run)

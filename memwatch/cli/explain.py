@@ -5,9 +5,6 @@ from contextlib import redirect_stdout
 from typing import Annotated
 
 import typer
-from rich.console import Console
-
-from memwatch.views.explanation import render_explanation
 
 
 def explain(
@@ -42,8 +39,11 @@ def explain(
 ) -> None:
     """Show where a step's memory goes, with no GPU."""
     gc.set_threshold(200_000)  # By default, a quarter of the time goes to scanning torch's and transformers' objects.
+    from rich.console import Console
+
     from memwatch.planning.explain import explain_target
     from memwatch.planning.targets import load_factory, parse_inputs
+    from memwatch.views.explanation import render_explanation
 
     calls = parse_inputs(inputs)
     with redirect_stdout(sys.stderr):  # What the model prints must not land in the JSON.

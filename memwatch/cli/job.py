@@ -1,18 +1,22 @@
-"""A job under `memwatch run`: starting it, passing signals on, and seeing to its recordings when it ends."""
+"""A job under `memwatch run`: having it watched, and seeing to its recordings and alerts until after its end."""
 
 import logging
 import os
+import re
 import secrets
-import shutil
-import signal
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from contextlib import suppress
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import memwatch.agent
 from memwatch.agent.identity import LAUNCH_VARIABLE
+from memwatch.cli.supervisor.child import Child
 from memwatch.errors import MemwatchError
 from memwatch.recording import layout, reader
 from memwatch.recording.model import Process, Status
@@ -20,12 +24,10 @@ from memwatch.service.address import service_runs
 from memwatch.service.launch import PYTHON_VARIABLE, ensure_service
 from memwatch.service.node import Node, Watched
 from memwatch.service.notifier import Notifier
+from memwatch.setting_values import quote_path
 from memwatch.settings import Settings
 from memwatch.views.alert_text import alert_text
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _TICK_SECONDS = 2
 _DELIVERY_SECONDS = 10
 
@@ -33,83 +35,55 @@ logger = logging.getLogger("memwatch")
 
 
 class Job:
+    """A watched job. Call `wait`, `settle` and `deliver`, in that order."""
+
     def __init__(self, command: list[str], settings: Settings) -> None:
         self._settings, self._launch = settings, secrets.token_hex(8)
         self._node, self._notifier = Node(settings.dir, settings.node), Notifier()
         self._seen: dict[Path, Watched] = {}
-        self._stop_requested = False
-        self._child: subprocess.Popen[bytes] | None = None
-        self._early_signals: list[int] = []
-        for number in (*_STOP_SIGNALS, *_OTHER_SIGNALS):
-            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the job must inherit
-                signal.signal(number, self._pass_on)
-        try:
-            self._child = subprocess.Popen(_with_interpreter(command), env=self._environment(), close_fds=False)
-        except OSError as error:
-            raise MemwatchError(f"cannot run {command[0]}: {error.strerror}") from None
-        for early in self._early_signals:
-            self._child.send_signal(early)
+        self._settled: list[Watched] = []
+        self._has_lost_recordings = False
+        self._status: int | None = None
+        # Files and sockets may hang, so they are kept off the thread that passes signals on.
+        self._follower, self._news = threading.Thread(target=self._follow, daemon=True), threading.Event()
+        self._child = Child(command, self._variables())
+        self._child.on_asked_to_end = self._news.set
 
     def wait(self) -> int:
         """The exit status, or minus the signal that killed it."""
-        assert self._child
-        while True:
-            with suppress(subprocess.TimeoutExpired):
-                return self._child.wait(_TICK_SECONDS)
-            with suppress(OSError):
-                own = self._look()
-                if not service_runs(self._settings):
-                    self._notifier.send(own)
+        with suppress(RuntimeError):  # no more threads
+            self._follower.start()
+        self._status = self._child.wait()
+        self._news.set()
+        return self._status
 
-    def wrap_up(self, exit_status: int) -> list[Process]:
+    def settle(self) -> list[Process]:
+        """Stores how each process ended, and says what the job could not say itself."""
+        if self._follower.is_alive():
+            self._follower.join()
         with suppress(OSError):
             self._look()
-        own = []
         for folder, (_, before) in self._seen.items():
             try:
-                if self._stop_requested:
-                    _mark_stop(folder)
-                own.append(
-                    Watched(folder, reader.settle(folder, self._settings.node, self._ending(before, exit_status)))
-                )
-            except MemwatchError as error:
+                self._settled.append(Watched(folder, reader.settle(folder, self._settings.node, self._ending(before))))
+            except (MemwatchError, OSError) as error:
+                self._has_lost_recordings = True
                 logger.warning("%s", error)
-        for _, process in own:
+        processes = sorted((watched.process for watched in self._settled), key=reader.report_order)
+        for process in processes:
             for alert in process["alerts"]:
-                if alert["kind"] == "killed":  # the one alert that the job could not log itself
+                if alert["kind"] == "killed":
                     logger.warning("%s", alert_text(alert))
-        self._deliver(own)
-        return sorted((watched.process for watched in own), key=reader.report_order)
+        for problem in self._settings.problems:
+            if not any(problem in entry for process in processes for entry in process["degraded"]):
+                logger.warning("%s", problem)
+        if not processes:
+            logger.warning("nothing was recorded: %s", self._why_nothing())
+        return processes
 
-    def _environment(self) -> dict[str, str]:
-        if self._settings.disable:
-            return dict(os.environ)
-        boot = str(Path(memwatch.agent.__file__).parent / "boot")
-        added = {
-            "PYTHONPATH": os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")])),
-            "MEMWATCH_DIR": str(self._settings.dir),
-            LAUNCH_VARIABLE: self._launch,
-            PYTHON_VARIABLE: sys.executable,
-        }
-        return os.environ | added
-
-    def _look(self) -> list[Watched]:
-        own = [watched for watched in self._node.refresh() if watched.process["launch"] == self._launch]
-        self._seen = {folder: watched for folder, watched in self._seen.items() if folder.exists()}
-        self._seen |= {watched.folder: watched for watched in own}
-        return own
-
-    def _ending(self, process: Process, exit_status: int) -> Status | None:
-        """Only our own child's status is known."""
-        if self._child is None or process["pid"] != self._child.pid or exit_status < 0:
-            return None
-        if exit_status == 0:
-            return "finished"
-        return "terminated" if self._stop_requested else "failed"
-
-    def _deliver(self, own: list[Watched]) -> None:
+    def deliver(self) -> None:
         """The service may die with the job's cgroup, so this does not wait for it. A second copy changes nothing."""
-        deadline = time.monotonic() + _DELIVERY_SECONDS
+        own, deadline = self._settled, time.monotonic() + _DELIVERY_SECONDS
         if any(watched.process["alerts"] for watched in own):
             self._notifier = Notifier()
             self._notifier.send(own)
@@ -122,34 +96,69 @@ class Job:
             self._notifier.send(own)
             self._notifier.wait()
 
-    def _pass_on(self, number: int, _frame: object) -> None:
-        if number in _STOP_SIGNALS:
-            self._stop_requested = True
-            # Marked first, or the service might take the process for killed.
-            for link in layout.watched_folder(self._settings.dir, self._settings.node).glob("*"):
-                with suppress(MemwatchError):
-                    if reader.read_snapshot(link, tables=False)["launch"] == self._launch:
-                        _mark_stop(link)
-        if self._child is None:
-            self._early_signals.append(number)
-        elif not (number in _FROM_KEYBOARD and _in_foreground()):  # the terminal has told the job already
-            self._child.send_signal(number)
+    def _variables(self) -> dict[str, str]:
+        boot = str(Path(memwatch.agent.__file__).parent / "boot")
+        variables = {
+            "PYTHONPATH": os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")])),
+            LAUNCH_VARIABLE: self._launch,
+            PYTHON_VARIABLE: sys.executable,
+        }
+        # The job may change its working folder. But a bad value stays, so that the job lists it and is as careful.
+        if not any(re.search(r"(?i)(\b|_)dir\b", problem) for problem in self._settings.problems):
+            variables["MEMWATCH_DIR"] = quote_path(self._settings.dir)
+        return variables
+
+    def _follow(self) -> None:
+        has_logged = False
+        while self._status is None:
+            try:
+                own = self._look()
+                if self._settings.alertmanager or any(watched.process["delivery"]["urls"] for watched in own):
+                    _import_http_client()
+                if not service_runs(self._settings):
+                    self._notifier.send(own)
+            except Exception as error:
+                if not has_logged and not isinstance(error, OSError):
+                    has_logged = True
+                    logger.warning("cannot follow the job's recordings, and the job goes on (%r)", error)
+            self._news.wait(_TICK_SECONDS)
+            self._news.clear()
+
+    def _look(self) -> list[Watched]:
+        own = [watched for watched in self._node.refresh() if watched.process["launch"] == self._launch]
+        kept = {folder: watched for folder, watched in self._seen.items() if folder.exists()}
+        self._has_lost_recordings |= len(kept) < len(self._seen)
+        self._seen = kept | {watched.folder: watched for watched in own}
+        if self._child.was_asked_to_end:  # or the service might take these processes for killed
+            for folder in self._seen:
+                with suppress(OSError):
+                    (folder / layout.STOP_REQUESTED).touch(0o600)
+        return own
+
+    def _ending(self, process: Process) -> Status | None:
+        """Only our own child's status is known."""
+        if process["pid"] != self._child.pid or self._status is None or self._status < 0:
+            return None
+        if self._status == 0:
+            return "finished"
+        return "terminated" if self._child.was_asked_to_end else "failed"
+
+    def _why_nothing(self) -> str:
+        folder = self._settings.dir
+        if self._has_lost_recordings or self._node.count_unreadable():
+            return f"recordings in {folder} were deleted or cannot be read"
+        try:
+            existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+            with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
+                file.write(b"\0")
+        except OSError as error:
+            return f"cannot write in {folder} ({error.strerror}), so no alert was sent"
+        return "either no process of this job called a model, or memwatch was off in it (as under python -I)"
 
 
-def _with_interpreter(command: list[str]) -> list[str]:
-    if not command[0].endswith(".py") or (shutil.which(command[0]) and not os.path.isfile(command[0])):
-        return command
-    if not os.path.isfile(command[0]):
-        raise MemwatchError(f"cannot run {command[0]}: no such file")
-    return [sys.executable, *command]
-
-
-def _mark_stop(folder: Path) -> None:
-    with suppress(OSError):
-        (folder / layout.STOP_REQUESTED).touch(0o600)
-
-
-def _in_foreground() -> bool:
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+@cache
+def _import_http_client() -> None:
+    """Now, because an upgrade may have taken these away by the time that an alert is due."""
+    for name in ("encodings.idna", "httpcore", "httpx"):
+        with suppress(ImportError):
+            import_module(name)

@@ -1,4 +1,4 @@
-"""The `memwatch` command."""
+"""The `memwatch` command. Subcommands import what they need when they run, so that `run` works anywhere."""
 
 import logging
 import sys
@@ -14,11 +14,13 @@ from memwatch.cli.run import run
 from memwatch.cli.serve import serve
 from memwatch.cli.status import status
 from memwatch.cli.sweep import sweep
+from memwatch.cli.with_service import with_service
 from memwatch.errors import MemwatchError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 # What follows the job's first word is the job's own.
 app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command(context_settings={"allow_interspersed_args": False})(with_service)
 for command in (status, report, serve, explain, sweep, demo):
     app.command()(command)
 

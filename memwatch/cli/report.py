@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from memwatch.errors import MemwatchError
-from memwatch.recording import layout
 from memwatch.recording.model import Process
 from memwatch.settings import load_settings
 
@@ -29,9 +28,10 @@ def report(
 
 def _show(processes: dict[Path, Process], as_json: bool, html: Path | None) -> None:
     if html:
+        from memwatch.recording.layout import write_output
         from memwatch.views.page import standalone_page
 
-        layout.write_output(html, standalone_page(processes))
+        write_output(html, standalone_page(processes))
     if as_json:
         from memwatch.views.report import json_text, run_report
 

@@ -1,23 +1,32 @@
 """`memwatch run`."""
 
+import logging
 import os
-import signal
-import sys
+import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from memwatch.cli.command import can_watch, run_unwatched, with_interpreter
 from memwatch.errors import MemwatchError
-from memwatch.recording.layout import write_output
-from memwatch.recording.model import KINDS
-from memwatch.settings import load_settings
+from memwatch.recording.model import KINDS, Process
+from memwatch.settings import Settings, load_job_settings, load_settings
+
+if TYPE_CHECKING:
+    from memwatch.cli.job import Job
 
 GATE_FAILED = 3
+_WRAP_UP_SECONDS = 120  # beyond the longest delivery: only a file system that hangs takes this long
+
+JobCommand = Annotated[list[str], typer.Argument(help="The job, as you would type it without memwatch.")]
+
+logger = logging.getLogger("memwatch")
 
 
 def run(
-    command: Annotated[list[str], typer.Argument(help="The job, as you would type it without memwatch.")],
+    command: JobCommand,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the JSON report here at the end.")] = None,
     fail_on: Annotated[
         str | None,
@@ -27,31 +36,39 @@ def run(
     ] = None,
 ) -> None:
     """Run a job unchanged, and watch each process in it that calls a model."""
-    from memwatch.cli.job import Job
-    from memwatch.views.report import json_text, run_report
-
-    settings, kinds = load_settings(), _parse_kinds(fail_on)
+    command = with_interpreter(command)
+    if not can_watch():
+        logger.warning("off, because it needs Linux; the job runs without it")
+        _run_unwatched(command, report, None)
+    settings = load_job_settings()
+    if settings.disable:
+        _run_unwatched(command, report, settings.run)
+    if kinds := _parse_kinds(fail_on):
+        load_settings()  # a gate must not pass on settings that were not understood
     if report and (report.is_dir() or not os.access(report if report.exists() else report.parent, os.W_OK)):
         raise MemwatchError(f"--report: cannot write {report}")
+    try:
+        # All of it now: our own files may be gone by the job's end.
+        import memwatch.views.report  # noqa: F401
+        from memwatch.cli.job import Job
+        from memwatch.cli.supervisor.child import exit_as, release_descriptors
+    except ImportError as error:
+        if kinds:
+            raise MemwatchError(f"--fail-on: {error}") from None
+        logger.warning("off, and the job runs without it (%r)", error)
+        run_unwatched(command)
     job = Job(command, settings)
+    release_descriptors(still_needed=report)
     status = job.wait()
-    processes = job.wrap_up(status)
+    passed = threading.Event()
+    _attempt(lambda: _wrap_up(job, settings, report, kinds, passed))
+    exit_as(status or (GATE_FAILED if kinds and not passed.is_set() else 0))
+
+
+def _run_unwatched(command: list[str], report: Path | None, name: str | None) -> NoReturn:
     if report:
-        content = json_text(run_report(processes[0]["run"] if processes else settings.run, processes))
-        try:
-            write_output(report, content)
-        except OSError as error:
-            _say(f"cannot write {report}: {error.strerror}")
-    alerts = [alert for process in processes for alert in process["alerts"]]
-    failing = [alert for alert in alerts if alert["kind"] in kinds and alert["resolved_step"] is None]
-    if not processes and not settings.disable:
-        _say("nothing was recorded: no process of this job called a model")
-    for alert in failing:
-        _say(f"--fail-on {alert['kind']}: {alert['summary']}")
-    if status < 0:  # die as the job did, so that a shell or scheduler sees the same
-        _die_of(-status)
-    unchecked = kinds and not processes and not settings.disable
-    raise typer.Exit(status or (GATE_FAILED if failing or unchecked else 0))
+        _write_report(report, name, [])
+    run_unwatched(command)
 
 
 def _parse_kinds(text: str | None) -> set[str]:
@@ -61,14 +78,42 @@ def _parse_kinds(text: str | None) -> set[str]:
     return set(KINDS) if "any" in kinds else kinds
 
 
-def _say(message: str) -> None:
-    print(f"memwatch: {message}", file=sys.stderr, flush=True)
+def _wrap_up(job: "Job", settings: Settings, report: Path | None, kinds: set[str], passed: threading.Event) -> None:
+    processes = job.settle()
+    alerts = [alert for process in processes for alert in process["alerts"]]
+    failing = [alert for alert in alerts if alert["kind"] in kinds and alert["resolved_step"] is None]
+    for alert in failing:
+        logger.warning("--fail-on %s: %s", alert["kind"], alert["summary"])
+    if processes and not failing:
+        passed.set()
+    if report:  # before the delivery, which a scheduler may cut short
+        _write_report(report, processes[0]["run"] if processes else settings.run, processes)
+    job.deliver()
 
 
-def _die_of(number: int) -> None:
-    import resource
+def _write_report(file: Path, name: str | None, processes: list[Process]) -> None:
+    try:
+        from memwatch.recording.layout import write_output
+        from memwatch.views.report import json_text, run_report
 
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would overwrite the job's
-    if number != signal.SIGKILL:
-        signal.signal(number, signal.SIG_DFL)
-    os.kill(os.getpid(), number)
+        write_output(file, json_text(run_report(name, processes)))
+    except (OSError, ImportError) as error:
+        logger.warning("cannot write %s: %s", file, getattr(error, "strerror", error))
+
+
+def _attempt(wrap_up: Callable[[], None]) -> None:
+    """Neither an error nor a hang may keep the job's status from whoever waits for it."""
+
+    def guarded() -> None:
+        try:
+            wrap_up()
+        except Exception as error:
+            logger.warning("the report and the last alerts may be missing (%r)", error)
+
+    thread = threading.Thread(target=guarded, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # no more threads
+        guarded()
+    else:
+        thread.join(_WRAP_UP_SECONDS)

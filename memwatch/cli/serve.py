@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from memwatch.service.address import page_link
 from memwatch.settings import load_settings
 
 
@@ -15,6 +14,7 @@ def serve(
 ) -> None:
     """Serve /metrics and the live page for this node, and deliver its alerts, until stopped."""
     from memwatch.service import serve as service
+    from memwatch.service.address import page_link
 
     settings = load_settings(listen=listen)
 

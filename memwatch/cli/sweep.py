@@ -2,9 +2,6 @@ import json
 from typing import Annotated
 
 import typer
-from rich.console import Console
-
-from memwatch.views.sweep import render_sweep
 
 
 def sweep(
@@ -24,7 +21,10 @@ def sweep(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
     """Run each shape on the real device and mark the memory cliffs."""
+    from rich.console import Console
+
     from memwatch.planning.sweep import sweep as run_sweep
+    from memwatch.views.sweep import render_sweep
 
     result = run_sweep(target, *inputs, device=device, no_grad=no_grad, remedies=remedies, largest_batch=largest_batch)
     if as_json:

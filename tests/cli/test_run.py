@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 
 import pytest
 from jobs import run, wait_for, watch, write_script
+from services import ALERTMANAGER, ROOT, Alertmanager, needs, rig_fixture  # noqa: F401
 
 LOOP = """
 import os, sys, time, torch
@@ -43,7 +45,8 @@ def test_the_jobs_own_sitecustomize_still_runs(tmp_path):
         (["run", "missing.py"], {}, "cannot run missing.py: no such file"),
         (["run", "--fail-on", "leaks", "true"], {}, "unknown kind 'leaks'"),
         (["run", "--report", "/no/such/folder/r.json", "true"], {}, "--report: cannot write"),
-        (["run", "true"], {"MEMWATCH_SERV": "0"}, "did you mean MEMWATCH_SERVE?"),
+        (["run", "--fail-on", "any", "true"], {"MEMWATCH_SERV": "0"}, "did you mean MEMWATCH_SERVE?"),
+        (["status"], {"MEMWATCH_SERV": "0"}, "did you mean MEMWATCH_SERVE?"),
         (["report", "../nope"], {}, "no run named '../nope'"),
         (["report"], {}, "no run is recorded"),
     ],
@@ -122,3 +125,57 @@ def test_disabled_it_records_nothing(tmp_path):
     )
     processes, done = watch(tmp_path, source, env={"MEMWATCH_DISABLE": "1"})
     assert (processes, done.stdout, done.stderr) == ([], "[]\n", "") and not (tmp_path / "state").exists()
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"MEMWATCH_HOME": "/opt/memwatch"},
+        {"MEMWATCH_KEEP": "plenty"},
+        {"MEMWATCH_ALERTMANAGER_AUTH_FILE": "/missing/on/this/node"},
+        {"MEMWATCH_CONFIG": "/missing/memwatch.toml"},
+    ],
+)
+def test_a_bad_setting_is_said_once_and_stops_only_a_gate(bad):
+    ((name, value),) = bad.items()
+    done = run(["memwatch", "run", "echo", "ran"], env=bad)
+    assert done.stdout == "ran\n" and done.stderr.count(value if name == "MEMWATCH_CONFIG" else name) == 1
+    gate = ["memwatch", "run", "--fail-on", "any", "echo", "ran"]
+    refused, disabled = run(gate, env=bad, check=False), run(gate, env=bad | {"MEMWATCH_DISABLE": "1"})
+    assert (refused.returncode, refused.stdout, disabled.stdout, disabled.stderr) == (2, "", "ran\n", "")
+
+
+def test_on_a_platform_without_posix_it_says_so_and_runs_the_job(tmp_path):
+    windows = "import os, sys; del os.fork, os.register_at_fork; sys.modules['fcntl'] = sys.modules['resource'] = None"
+    wrapper = ["python", "-c", f"{windows}\nfrom memwatch.cli.main import main; main()", "run"]
+    done = run([*wrapper, "sh", "-c", "echo ran; exit 6"], check=False)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (6, "ran\n", 1)
+
+
+def test_a_script_without_an_interpreter_line_runs_as_in_a_shell(tmp_path):
+    script = write_script(tmp_path, "echo ran $1", "job")
+    script.chmod(0o755)
+    assert run(["memwatch", "run", script, "well"]).stdout == "ran well\n"
+
+
+def test_the_report_may_go_to_standard_output():
+    assert json.loads(run(["memwatch", "run", "--report", "/dev/stdout", "true"]).stdout)["processes"] == []
+
+
+@needs(ALERTMANAGER)
+def test_a_killed_job_is_reported_and_delivered_though_memwatch_was_moved_meanwhile(rig, tmp_path):
+    shutil.copytree(ROOT / "memwatch", tmp_path / "v1/memwatch")
+    alertmanager = Alertmanager(rig).start()
+    script = write_script(tmp_path, LOOP + "train(20); os.rename('v1', 'v2'); os.kill(os.getpid(), 9)")
+    env = {"PYTHONPATH": str(tmp_path / "v1"), "MEMWATCH_ALERTMANAGER": alertmanager.url}
+    done = run(["memwatch", "run", "--report", "report.json", script], env=env, cwd=tmp_path, check=False)
+    (process,) = json.loads((tmp_path / "report.json").read_text())["processes"]
+    assert (done.returncode, process["status"]) == (-9, "killed")
+    assert [alert["labels"]["kind"] for alert in alertmanager.active()] == ["killed"]
+
+
+def test_a_torn_recording_and_a_full_disk_leave_the_status_and_are_not_called_no_model(tmp_path):
+    tear = "[open(each, 'w').write('{') for each in glob.glob('state/runs/*/*/process.json')]"
+    script = write_script(tmp_path, LOOP + f"import glob; train(20); {tear}; os._exit(0)")
+    done = run(["memwatch", "run", "--report", "/dev/full", script], cwd=tmp_path)
+    assert "cannot be read" in done.stderr and "No space left" in done.stderr and "called a model" not in done.stderr

@@ -1,9 +1,7 @@
 """The files in deploy/, each checked by its own tool or run by its own server."""
 
 import json
-import os
 import re
-import signal
 import sys
 from pathlib import Path
 
@@ -189,21 +187,3 @@ def test_systemd_accepts_the_unit(tmp_path):
     unit.write_text((DEPLOY / "systemd/memwatch.service").read_text())
     edit(unit, {"%h/.local/bin": str(Path(sys.executable).parent)})
     assert "memwatch.service" not in run(["systemd-analyze", "verify", unit]).stderr  # a misspelt key only warns
-
-
-@pytest.mark.parametrize("cancelled", [False, True])
-def test_the_slurm_wrapper_publishes_a_service_and_cleans_up(rig, tmp_path, cancelled):
-    (targets := tmp_path / "targets").mkdir()
-    environment = os.environ | {"PROMETHEUS_TARGETS": str(targets), "SLURM_JOB_ID": "41"}
-    job = f"until [ -e {tmp_path}/done ]; do sleep 0.1; done; exit 7"
-    step = rig.start([DEPLOY / "slurm/with-service.sh", "sh", "-c", job], env=environment, start_new_session=True)
-    rig.callback((tmp_path / "done").touch)
-    published = targets / "41-node-a.json"
-    wait_for(lambda: published.exists() and published.stat().st_mode & 0o777 == 0o644)
-    assert answers(f"http://{json.loads(published.read_text())[0]['targets'][0]}/metrics")
-    if cancelled:
-        os.killpg(step.pid, signal.SIGTERM)
-    else:
-        (tmp_path / "done").touch()
-    assert step.wait(60) == (128 + signal.SIGTERM if cancelled else 7)
-    assert not published.exists() and not Service().runs()
