@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+GPU_PYTHON_VERSION ?= 3.12
 BIN := $(abspath $(VENV))/bin
 TOOLS := $(abspath $(VENV))/tools
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -7,7 +8,7 @@ DEBIAN := prometheus prometheus-alertmanager chromium gcc libc6-dev git openssl 
 	slurm-wlm munge iproute2 procps
 export PATH := $(BIN):$(PATH):$(TOOLS)/bin
 
-.PHONY: demo test test-tools bench
+.PHONY: demo test test-tools wheels test-gpu bench
 
 demo: $(VENV)/installed
 	$(BIN)/memwatch demo
@@ -30,6 +31,13 @@ test-tools:
 	exit $$status
 	test -x $(TOOLS)/bin/docker-compose || ! command -v micromamba >/dev/null || \
 		micromamba create -q -y -p $(TOOLS) -c conda-forge docker-compose
+
+# `wheels` needs a network. `test-gpu` needs none, and uses the environment of PYTHON as it is: see docs/doctor.md.
+wheels:
+	$(PYTHON) tests/gpu_suite.py download --python-version $(GPU_PYTHON_VERSION)
+
+test-gpu:
+	$(PYTHON) tests/gpu_suite.py run
 
 # The peers get an environment of their own, which borrows torch from the tests'.
 bench: $(VENV)/installed-test

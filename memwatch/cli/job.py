@@ -6,7 +6,6 @@ import re
 import secrets
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -17,6 +16,7 @@ from pathlib import Path
 import memwatch.agent
 from memwatch.agent.identity import LAUNCH_VARIABLE
 from memwatch.cli.supervisor.child import Child
+from memwatch.doctor.folders import write_error
 from memwatch.errors import MemwatchError
 from memwatch.recording import layout, reader
 from memwatch.recording.model import Process, Status
@@ -147,12 +147,8 @@ class Job:
         folder = self._settings.dir
         if self._has_lost_recordings or self._node.count_unreadable():
             return f"recordings in {folder} were deleted or cannot be read"
-        try:
-            existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
-            with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
-                file.write(b"\0")
-        except OSError as error:
-            return f"cannot write in {folder} ({error.strerror}), so no alert was sent"
+        if error := write_error(folder):
+            return f"cannot write in {folder} ({error}), so no alert was sent"
         return "either no process of this job called a model, or memwatch was off in it (as under python -I)"
 
 

@@ -2,18 +2,19 @@
 
 import logging
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from memwatch.cli.demo import demo
+from memwatch.cli.doctor import doctor
 from memwatch.cli.explain import explain
 from memwatch.cli.report import report
 from memwatch.cli.run import run
 from memwatch.cli.serve import serve
 from memwatch.cli.status import status
 from memwatch.cli.sweep import sweep
+from memwatch.cli.version import installed_version
 from memwatch.cli.with_service import with_service
 from memwatch.errors import MemwatchError
 
@@ -21,13 +22,13 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 # What follows the job's first word is the job's own.
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command(context_settings={"allow_interspersed_args": False})(with_service)
-for command in (status, report, serve, explain, sweep, demo):
+for command in (status, report, serve, explain, sweep, doctor, demo):
     app.command()(command)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"memwatch {version('memwatch')}")
+        print(f"memwatch {installed_version()}")
         raise typer.Exit
 
 

@@ -1,0 +1,115 @@
+"""`make wheels` and `make test-gpu`: the doctor, the harness and the CUDA cases, on a machine with no network.
+
+It needs Python 3.11 or later, and changes nothing in that Python's environment, where memwatch need not be installed.
+"""
+
+import argparse
+import json
+import os
+import platform
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import tomllib
+
+ROOT = Path(__file__).resolve().parents[1]
+WHEELS = ROOT / ".wheels"
+PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"]
+NEEDED = ("torch", "numpy", "pip", "pytest", "xdist", "hypothesis")
+MOST_WORKERS = 8  # each has a context or two on the GPU
+
+
+def requirements():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return [each for each in listed if not re.match(r"torch\b", each)]
+
+
+def download(python_version, machine):
+    platforms = [f"--platform={tag}_{machine}" for tag in ("manylinux_2_28", "manylinux_2_17", "manylinux2014")]
+    options = ["--only-binary=:all:", f"--python-version={python_version}", *platforms, f"--dest={WHEELS}"]
+    return subprocess.call([*PIP, "download", *options, *requirements()])
+
+
+def install_missing(folder):
+    """Only those, so that the environment's other libraries keep the versions that they work with."""
+    plan = [*PIP, "install", "--no-index", f"--find-links={WHEELS}", "--break-system-packages", "--dry-run"]
+    done = subprocess.run([*plan, "--report=-", *requirements()], stdout=subprocess.PIPE, check=False)
+    if done.returncode:
+        sys.exit(f"Run `make wheels` on a machine with a network, and bring {WHEELS.name}/ along.")
+    files = [url2pathname(urlsplit(each["download_info"]["url"]).path) for each in json.loads(done.stdout)["install"]]
+    print("From wheels:", ", ".join(Path(file).name for file in files) or "nothing", flush=True)
+    if files:
+        subprocess.run([*PIP, "install", "--no-index", "--no-deps", f"--target={folder}", *files], check=True)
+
+
+def write_commands(folder):
+    """Scripts, because a link to a virtual environment's Python loses that environment."""
+    folder.mkdir()
+    for name, arguments in {"python": "", "memwatch": "-P -m memwatch"}.items():
+        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n')
+        (folder / name).chmod(0o755)
+
+
+def has_gpu():
+    return subprocess.call([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]) == 0
+
+
+def run(scratch):
+    began = time.monotonic()
+    if missing := [name for name in NEEDED if not find_spec(name)]:
+        sys.exit(f"{sys.executable} lacks {', '.join(missing)}; name another with `make test-gpu PYTHON=...`")
+    install_missing(scratch / "site")
+    write_commands(scratch / "bin")
+    (scratch / "site").mkdir(exist_ok=True)
+    (scratch / "site/memwatch").symlink_to(ROOT / "memwatch")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MEMWATCH_")} | {
+        "PATH": f"{scratch / 'bin'}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch / "site"), os.environ.get("PYTHONPATH")])),
+        "MEMWATCH_CONFIG": os.devnull,
+        "MEMWATCH_DIR": str(scratch / "recordings"),
+        "CUDASIM_PYTHON": sys.executable,
+        "OMP_NUM_THREADS": "1",
+    }
+    is_real = has_gpu()
+    environment |= {"REAL_GPU": "1"} if is_real else {}
+    on_gpu = [] if is_real else ["tests/cudasim/run", "--"]
+    workers = min(MOST_WORKERS, len(os.sched_getaffinity(0)))
+    stages = {
+        "doctor": [*on_gpu, "memwatch", "doctor"],
+        "cases": [*on_gpu, "python", "tests/score_cases.py", "--real", "tests/cases/cuda"],
+        "harness": ["python", "-m", "pytest", "tests/harness", "-q", "-rfEs", f"-n{workers}", "-p", "no:cacheprovider"],
+    }
+    failed = []
+    for name, command in stages.items():
+        print(f"\n$ {shlex.join(command)}", flush=True)
+        stage_began = time.monotonic()
+        if subprocess.call(command, cwd=ROOT, env=environment):
+            failed.append(name)
+        print(f"{name}: {time.monotonic() - stage_began:.0f} s", flush=True)
+    where = "this machine's GPU" if is_real else "cudasim, because torch sees no GPU"
+    print(f"\n{'FAILED ' + ', '.join(failed) if failed else 'Passed'} in {time.monotonic() - began:.0f} s on {where}")
+    return 1 if failed else 0
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=["download", "run"])
+    parser.add_argument("--python-version", default="3.12", help="of the GPU's machine")
+    parser.add_argument("--machine", default=platform.machine(), help="its processor, such as x86_64")
+    options = parser.parse_args()
+    if options.action == "download":
+        return download(options.python_version, options.machine)
+    with tempfile.TemporaryDirectory(prefix="memwatch-gpu-") as scratch:
+        return run(Path(scratch))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
