@@ -1,0 +1,1 @@
+"""Runs the same job without memwatch and with it, and compares. See docs/compatibility.md."""
