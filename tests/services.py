@@ -24,6 +24,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from recordings import NODE, StandIn
 
 from memwatch.recording import layout
+from memwatch.recording.lock import is_held
 
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "deploy"
@@ -118,7 +119,7 @@ class Service:
         self.folder = layout.node_folder(Path(os.environ["MEMWATCH_DIR"]), node)
 
     def runs(self):
-        return layout.is_locked(self.folder / "service.lock")
+        return is_held(self.folder / "service.lock")
 
     def published(self):
         with suppress(FileNotFoundError):

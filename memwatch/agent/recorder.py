@@ -1,12 +1,12 @@
-"""Keeps the recording written and the node's service running. Called on the background thread."""
+"""Keeps the recording written and the node's service running. Starts no thread, so it also works at exit."""
 
 import subprocess
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 
 from memwatch.agent.faults import log
-from memwatch.recording import layout
+from memwatch.interruptions import pass_on_interruption, suppress_own
+from memwatch.recording.failover import FailoverWriter
 from memwatch.recording.model import History, Process
 from memwatch.recording.prune import prune
 from memwatch.recording.writer import Writer
@@ -19,6 +19,8 @@ _MOST_QUICK_LAUNCHES = 10
 
 
 class Recorder:
+    """The job's periodic work on the disk. Each task returns the least seconds until it is wanted again."""
+
     def __init__(
         self,
         settings: Settings,
@@ -27,24 +29,37 @@ class Recorder:
         files: dict[str, bytes],
     ) -> None:
         """`files` is filled with whatever else is to be stored beside the snapshot."""
-        self.writer: Writer | None = None
         self.trouble: str | None = None
-        self._settings, self._describe, self._history, self._files = settings, describe, history, files
         self.is_set_up = threading.Event()
-        self._asked_rank = self._writes = self._launches = 0
-        self._logged = False
+        self._settings, self._describe, self._history = settings, describe, history
+        self._failover = FailoverWriter(settings.dir, files)
+        self._writes = self._launches = 0
+        self._logged: set[str] = set()
+
+    @property
+    def writer(self) -> Writer | None:
+        return self._failover.current
 
     def record(self) -> float:
         """A full or read-only disk and a deleted folder are tried again, since they are often put right."""
         process = self._describe()
         try:
-            self._write(process)
-            self.trouble = None
+            writer = self._failover.write(process)
         except OSError as error:
-            self.trouble = f"recording is failing ({error})"
-            if not self._logged:
-                self._logged = True
-                log(f"{self.trouble}; the job goes on, and alerts still come here")
+            pass_on_interruption(error)
+            self._report(f"recording is failing ({error})", "the job goes on, and alerts come to this log alone")
+            return 1
+        self.trouble = None
+        try:
+            self._writes += 1
+            if self._writes % _HISTORY_EVERY == 2 or process["status"] != "running":
+                writer.write_history(self._history())
+            self._failover.store_files()
+        except OSError as error:
+            pass_on_interruption(error)
+            self._report(f"recording is incomplete ({error})", "alerts still go out")
+        if self._failover.error:
+            self._report(f"recording is failing ({self._failover.error})", f"it goes on in {writer.root} meanwhile")
         return 1
 
     def keep_service(self) -> float:
@@ -52,36 +67,28 @@ class Recorder:
             if self.writer and self._settings.serve:
                 self._launches = 0 if service_runs(self._settings) else self._launches + 1
                 if self._launches == _MOST_QUICK_LAUNCHES:
-                    log(f"the service does not start; see service.log under {self._settings.dir / 'nodes'}")
+                    log(f"the service does not start; see service.log under {self.writer.root / 'nodes'}")
                 ensure_service(self._settings)
-        except OSError:  # the disk, which `record` tells of
-            pass
+        except (OSError, subprocess.SubprocessError) as error:  # counted as a launch, and tried again
+            pass_on_interruption(error)
+
         finally:
             self.is_set_up.set()
         return 6 if self._launches < _MOST_QUICK_LAUNCHES else 600
 
     def prune(self) -> float:
-        with suppress(OSError):
+        with suppress_own(OSError):
             prune(self._settings.dir, self._settings.node, self._settings.keep)
         return 86400
 
     def close(self) -> None:
-        with suppress(subprocess.SubprocessError):
+        try:
             self.keep_service()  # a job that was over in a moment has alerts to deliver too
-        if self.writer:
-            self.writer.close()
+        finally:
+            self._failover.close()
 
-    def _write(self, process: Process) -> None:
-        # The rank changes if the job was watched by the clock before it set up its process group.
-        if self.writer and (process["rank"] != self._asked_rank or not self.writer.is_intact()):
-            self.writer.discard()
-            self.writer = None
-        if self.writer is None:
-            self._asked_rank, self._writes = process["rank"], 0
-            self.writer = Writer(self._settings.dir, process)
-        for name in list(self._files):
-            layout.write_bytes(self.writer.folder / name, self._files[name])
-            del self._files[name]
-        with_history = self._writes % _HISTORY_EVERY == 1 or process["status"] != "running"
-        self._writes += 1
-        self.writer.write(process, self._history() if with_history else None)
+    def _report(self, trouble: str, outcome: str) -> None:
+        self.trouble = f"{trouble}; {outcome}"
+        if outcome not in self._logged:
+            self._logged.add(outcome)
+            log(self.trouble)

@@ -40,7 +40,7 @@ class Job:
     def __init__(self, command: list[str], settings: Settings) -> None:
         self._settings, self._launch = settings, secrets.token_hex(8)
         self._node, self._notifier = Node(settings.dir, settings.node), Notifier()
-        self._seen: dict[Path, Watched] = {}
+        self._seen: dict[str, Watched] = {}  # by id, since a recording may move
         self._settled: list[Watched] = []
         self._has_lost_recordings = False
         self._status: int | None = None
@@ -63,7 +63,7 @@ class Job:
             self._follower.join()
         with suppress(OSError):
             self._look()
-        for folder, (_, before) in self._seen.items():
+        for folder, before in self._seen.values():
             try:
                 self._settled.append(Watched(folder, reader.settle(folder, self._settings.node, self._ending(before))))
             except (MemwatchError, OSError) as error:
@@ -89,9 +89,9 @@ class Job:
             self._notifier.send(own)
             self._notifier.wait()
         with suppress(OSError, subprocess.SubprocessError):
-            if self._settings.serve and any(map(self._notifier.owes, own)):
+            if self._settings.serve and any(map(self._notifier.has_undelivered, own)):
                 ensure_service(self._settings)
-        while any(map(self._notifier.owes, own)) and time.monotonic() < deadline:
+        while any(map(self._notifier.has_undelivered, own)) and time.monotonic() < deadline:
             time.sleep(0.2)
             self._notifier.send(own)
             self._notifier.wait()
@@ -126,11 +126,11 @@ class Job:
 
     def _look(self) -> list[Watched]:
         own = [watched for watched in self._node.refresh() if watched.process["launch"] == self._launch]
-        kept = {folder: watched for folder, watched in self._seen.items() if folder.exists()}
-        self._has_lost_recordings |= len(kept) < len(self._seen)
-        self._seen = kept | {watched.folder: watched for watched in own}
+        seen = self._seen | {watched.process["id"]: watched for watched in own}
+        self._seen = {key: watched for key, watched in seen.items() if watched.folder.exists()}
+        self._has_lost_recordings |= len(self._seen) < len(seen)
         if self._child.was_asked_to_end:  # or the service might take these processes for killed
-            for folder in self._seen:
+            for folder, _ in self._seen.values():
                 with suppress(OSError):
                     (folder / layout.STOP_REQUESTED).touch(0o600)
         return own

@@ -10,7 +10,7 @@ def end(process: Process, status: Status) -> None:
     for alert in process["alerts"]:
         post_mortem = alert["post_mortem"]
         if post_mortem and post_mortem["fatal"] is None:
-            post_mortem["fatal"] = status in ("failed", "killed")
+            post_mortem["fatal"] = status in ("failed", "killed", "oom")
             alert["summary"] = describe_failure(alert["memory"], post_mortem, alert["inputs"])
             if post_mortem["fatal"]:
                 process["status"] = "oom"
@@ -27,15 +27,17 @@ def end_vanished(process: Process, stop_requested: bool, oom_killed: bool) -> No
         return
     trouble = [alert for alert in process["alerts"] if _shows_trouble(alert, process["updated_at"])]
     flight = process["in_flight"]
-    place = f"after step {process['steps']:,}"
+    place = f"after step {process['steps']:,}" if process["steps"] else "before its first step had ended"
     if flight:
-        place = f"in step {flight['step']:,} ({flight['phase']}, input {format_inputs(flight['inputs'])})"
+        place = _describe_moment(flight["step"], flight["phase"], flight["inputs"])
     how = "was killed by the kernel for lack of memory" if oom_killed else "vanished without exiting"
-    severity: Severity = "critical" if oom_killed or trouble else "info"
+    # Schedulers end healthy jobs too, so an alert that was worth no notification does not make this one page.
+    serious = [alert for alert in trouble if alert["severity"] != "info"]
+    severity: Severity = "critical" if oom_killed or serious else "info"
     killed = new_alert("killed", "host", severity, process["steps"], process["updated_at"], f"the job {how} {place}")
     killed["inputs"] = flight["inputs"] if flight else None
     if trouble:
-        killed["cause"] = f"not known; this was firing: {trouble[0]['summary']}"
+        killed["cause"] = f"not known; this was firing: {(serious or trouble)[0]['summary']}"
     else:
         killed["cause"] = "not known; there was no sign of memory trouble"
     killed["advice"] = "look in the scheduler's log and the kernel's (dmesg) for a signal or a crash"
@@ -45,13 +47,21 @@ def end_vanished(process: Process, stop_requested: bool, oom_killed: bool) -> No
 
 
 def describe_failure(memory: str, post_mortem: PostMortem, inputs: list[list[int]] | None) -> str:
-    during = ", ".join(filter(None, [post_mortem["phase"], f"input {format_inputs(inputs)}" if inputs else None]))
-    text = f"out of memory on {memory} in step {post_mortem['step']:,}" + (f" ({during})" if during else "")
+    text = f"out of memory on {memory} {_describe_moment(post_mortem['step'], post_mortem['phase'], inputs)}"
     if post_mortem["requested_bytes"] is not None:
         text += f": {format_bytes(post_mortem['requested_bytes'])} requested"
         if post_mortem["free_bytes"] is not None:
             text += f", {format_bytes(post_mortem['free_bytes'])} free"
     return text + {True: "; the job died of it", False: "; the job survived", None: ""}[post_mortem["fatal"]]
+
+
+def _describe_moment(step: int, phase: str | None, inputs: list[list[int]] | None) -> str:
+    if phase == "setup":
+        return "during set-up, before the first step"
+    if phase == "between_steps":
+        return f"between steps, before step {step:,}"
+    during = ", ".join(filter(None, [phase, f"input {format_inputs(inputs)}" if inputs else None]))
+    return f"in step {step:,}" + (f" ({during})" if during else "")
 
 
 def _shows_trouble(alert: Alert, then: float) -> bool:
@@ -73,11 +83,11 @@ def _explain_oom_kill(process: Process, killed: Alert, host_trouble: list[Alert]
         fatal=True,
         cause="leak" if culprit else "unknown",
         step=flight["step"] if flight else process["steps"] + 1,
-        phase=flight["phase"] if flight else None,
+        phase=flight["phase"] if flight else "between_steps" if process["steps"] else "setup",
         requested_bytes=None,
         free_bytes=most - used if most and used else None,
         breakdown=host["breakdown"],
         holders=[],
-        last_steps=process["recent_steps"][-10:],
+        last_steps=list(process["recent_steps"][-10:]),
         snapshot_file=None,
     )

@@ -1,4 +1,4 @@
-"""Where things lie under MEMWATCH_DIR, and the file operations that every side shares.
+"""Where things lie under MEMWATCH_DIR, and how they are written.
 
 runs/RUN/RANK.ATTEMPT/   process.json, history.json, alive.lock, and after an OOM a snapshot for PyTorch's viewer
 nodes/NODE/              service.lock, service.json, and watched/: links to the processes to serve
@@ -6,23 +6,24 @@ targets/NODE.json        the service's address, for Prometheus's file discovery
 """
 
 import errno
-import fcntl
 import json
 import os
 import re
-import threading
 import zlib
 from pathlib import Path
+
+from memwatch.descriptors import Descriptor
+from memwatch.interruptions import pass_on_interruption
 
 PROCESS_FILE = "process.json"
 HISTORY_FILE = "history.json"
 ALIVE_LOCK = "alive.lock"
 SNAPSHOT_FILE = "oom-snapshot.pickle"
+DELIVERED_FILE = "delivered.json"
 STOP_REQUESTED = "stop-requested"
-
-# Closing any descriptor of a file drops this process's POSIX lock on it, so our own locks are never probed.
-_own_locks: set[tuple[int, int]] = set()
-os.register_at_fork(after_in_child=_own_locks.clear)
+# With a status after it: the lock's new name when that status could not be written. Renaming needs no free space.
+ENDED_PREFIX = "ended."
+PROCESS_FOLDER = re.compile(r"([0-9]+)\.([0-9]+)")  # rank and attempt
 
 
 def slug(name: str) -> str:
@@ -47,6 +48,15 @@ def service_lock(root: Path, node: str) -> Path:
     return node_folder(root, node) / "service.lock"
 
 
+def names_in(folder: Path) -> list[str]:
+    """Empty if it cannot be listed."""
+    try:
+        return os.listdir(folder)
+    except OSError as error:
+        pass_on_interruption(error)
+        return []
+
+
 def make_private_folder(path: Path) -> None:
     """Unlike `mkdir(parents=True)`, gives the missing parents the mode too."""
     if not path.is_dir():
@@ -54,70 +64,64 @@ def make_private_folder(path: Path) -> None:
         path.mkdir(mode=0o700, exist_ok=True)
 
 
+def open_checked(path: str | Path, flags: int) -> Descriptor:
+    """For use beside a job, which may close the descriptor and reuse its number even before this returns."""
+    file = Descriptor(path, flags | os.O_NONBLOCK)
+    if not os.path.samestat(file.opened, os.stat(path)):
+        raise _closed_by_the_job()
+    return file
+
+
+def number_of(file: Descriptor) -> int:
+    """For the very next call."""
+    if not file.is_ours():
+        raise _closed_by_the_job()
+    return file.number
+
+
+def read_start(path: str | Path, size: int = 4096) -> bytes:
+    """Empty if it cannot be read, or is a link."""
+    try:
+        file = open_checked(path, os.O_RDONLY | os.O_NOFOLLOW)
+        try:
+            return os.pread(number_of(file), size, 0)
+        finally:
+            file.close()
+    except OSError as error:
+        pass_on_interruption(error)
+        return b""
+
+
 def write_json(path: Path, value: object) -> None:
-    write_bytes(path, json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace"))
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=list)
+    if not text.isascii():  # under LC_ALL=C, Python spells a path's UTF-8 as surrogates
+        text = re.sub("[\udc80-\udcff]+", lambda odd: os.fsencode(odd[0]).decode(errors="replace"), text)
+    write_bytes(path, text.encode(errors="replace"))
 
 
 def write_bytes(path: Path, content: bytes) -> None:
     """Readers see the old file or the new one, whenever the writer is killed."""
-    draft = f"{path}.{os.getpid()}.{threading.get_ident()}.draft"
+    draft = Path(f"{path}.{os.getpid()}.{int.from_bytes(os.urandom(6), 'big')}.draft")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(content)
+        file = open_checked(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        try:
+            rest = memoryview(content)
+            while rest:
+                rest = rest[os.write(number_of(file), rest) :]
+        finally:
+            file.close()
         os.replace(draft, path)
     except OSError:
-        Path(draft).unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
         raise
 
 
 def write_output(path: Path, text: str) -> None:
     """A file that the user asked for. It quotes their source, so it starts private; it may be a pipe."""
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    with open(descriptor, "w", encoding="utf-8", errors="replace") as file:
         file.write(text)
 
 
-class Lock:
-    """A POSIX lock: the kernel drops it when the process dies, and forks do not inherit it."""
-
-    def __init__(self, path: Path) -> None:
-        """Raises BlockingIOError if another process has it."""
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            self.renew()
-        except OSError:
-            os.close(self._descriptor)
-            raise
-        self._file = _identity(os.fstat(self._descriptor))
-        _own_locks.add(self._file)
-
-    def renew(self) -> None:
-        """Takes it again, in case the job has opened and closed the file, as a backup of its folder would."""
-        fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-    def is_in_place(self) -> bool:
-        """False once its file has been deleted."""
-        return os.fstat(self._descriptor).st_nlink > 0
-
-    def release(self) -> None:
-        _own_locks.discard(self._file)
-        os.close(self._descriptor)
-
-
-def is_locked(path: Path) -> bool:
-    try:
-        if _identity(os.stat(path)) in _own_locks:
-            return True
-        descriptor = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        return False
-    try:
-        os.lockf(descriptor, os.F_TEST, 0)
-        return False
-    except OSError as error:
-        return error.errno in (errno.EACCES, errno.EAGAIN)
-    finally:
-        os.close(descriptor)
-
-
-def _identity(stat: os.stat_result) -> tuple[int, int]:
-    return stat.st_dev, stat.st_ino
+def _closed_by_the_job() -> OSError:
+    return OSError(errno.EBADF, "the job has closed our descriptor")

@@ -1,9 +1,11 @@
 """What a recording holds. Plain dicts, so that the job writes them with `json` alone.
 
-Sizes are bytes, times are Unix seconds, and an unknown value is None. Stored runs must open in every later
-release: give a new key a default in the reader's migration, or raise FORMAT.
+Sizes are bytes, times are Unix seconds, and an unknown value is None. Add keys freely: the decoder gives an old
+recording their types' defaults. Never remove one or change its meaning, since older services read new jobs. In what is
+read back, a Literal may hold a newer release's word, so look words up with `alert_kind` and `severity_rank`.
 """
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypedDict
 
 FORMAT = 1
@@ -42,6 +44,8 @@ MOST_CONVOLUTIONS = 200
 
 
 class Line(TypedDict):
+    """A line of the user's source."""
+
     file: str
     line: int
     code: str | None
@@ -66,6 +70,8 @@ Convolution = TypedDict(
 
 
 class Shape(TypedDict):
+    """What steps with one input shape need."""
+
     inputs: list[list[int]]
     evaluation: bool
     memory: str
@@ -76,6 +82,8 @@ class Shape(TypedDict):
 
 
 class Step(TypedDict):
+    """One completed step."""
+
     step: int
     time: float
     inputs: list[list[int]]
@@ -84,21 +92,27 @@ class Step(TypedDict):
 
 
 class InFlight(TypedDict):
+    """The step that has begun and not ended."""
+
     step: int
     phase: str
     inputs: list[list[int]]
 
 
 class Holding(TypedDict):
+    """A variable or attribute, and the memory that it keeps alive."""
+
     holder: str
     bytes: int
 
 
 class PostMortem(TypedDict):
+    """The circumstances of one failed allocation, or of a kill by the kernel."""
+
     fatal: bool | None  # None until a later step completes or the process ends
     cause: Literal["leak", "shape", "fragmentation", "other_process", "too_big", "unknown"]
     step: int
-    phase: str | None
+    phase: str | None  # a step's, or "setup" or "between_steps", when `step` is the one to come
     requested_bytes: int | None
     free_bytes: int | None
     breakdown: dict[str, int]
@@ -129,7 +143,7 @@ class Alert(TypedDict):
     fired_at: float
     resolved_step: int | None
     resolved_at: float | None
-    expires_at: float | None  # for events (oom, killed): when it stops firing, though nothing has healed
+    expires_at: float | None  # for events (oom, killed): when it stops firing, though nothing was fixed
     summary: str
     cause: str | None
     advice: str | None
@@ -145,6 +159,8 @@ class Alert(TypedDict):
 
 
 class Device(TypedDict):
+    """The latest readings of one accelerator."""
+
     name: str  # "cuda:0"
     uuid: str | None  # "GPU-...", as dcgm-exporter has it
     # The allocator's figures are None while the job has made no step: it is then seen through the driver alone.
@@ -165,6 +181,8 @@ class Device(TypedDict):
 
 
 class Host(TypedDict):
+    """The latest readings of the host's memory."""
+
     rss_bytes: int | None
     peak_bytes: int | None  # the last minute's highest RSS
     pinned_bytes: int | None
@@ -191,6 +209,8 @@ class KillCounter(TypedDict):
 
 
 class Process(TypedDict):
+    """The snapshot of one watched process."""
+
     format: int
     id: str  # unique to this recording
     run: str
@@ -206,12 +226,12 @@ class Process(TypedDict):
     evaluation_steps: int
     step_seconds: float | None
     in_flight: InFlight | None
-    recent_steps: list[Step]
+    recent_steps: Sequence[Step]  # a Sequence here is a table that the decoder reads on demand
     devices: list[Device]
     host: Host
-    shapes: list[Shape]  # dearest first
+    shapes: Sequence[Shape]  # largest peak first
     distinct_shapes: int
-    convolutions: list[Convolution]  # largest workspace first
+    convolutions: Sequence[Convolution]  # largest workspace first
     alerts: list[Alert]
     degraded: list[str]  # parts that are off or reduced, each with its reason
     delivery: Delivery
@@ -232,6 +252,17 @@ class Span(NamedTuple):
 
 # By memory ("cuda:0", "host", "workers"), oldest first. Neighbours merge as the run grows.
 History = dict[str, list[Span]]
+
+
+def alert_kind(kind: Kind) -> AlertKind:
+    """The kind's row, which is made up for a kind of a newer release."""
+    words = kind.split("_")
+    return KINDS.get(kind) or AlertKind("Memwatch" + "".join(map(str.capitalize, words)), " ".join(words))
+
+
+def severity_rank(severity: Severity) -> int:
+    """Higher is worse. A newer release's severity counts as the worst that we know, so that it is not overlooked."""
+    return SEVERITIES.index(severity) if severity in SEVERITIES else len(SEVERITIES) - 1
 
 
 def new_alert(kind: Kind, memory: str, severity: Severity, step: int, now: float, summary: str) -> Alert:

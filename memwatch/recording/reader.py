@@ -1,18 +1,20 @@
 """Reads recordings, live or ended, into the one model that every view shows."""
 
+import os
+import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar, cast, get_type_hints
-
-import msgspec
+from typing import TypeVar, cast
 
 from memwatch.errors import MemwatchError
 from memwatch.kernel_files import read_kill_count
-from memwatch.recording import layout, ring
+from memwatch.recording import decoder, layout, lock, ownership, ring
 from memwatch.recording.ending import end, end_vanished
-from memwatch.recording.model import FORMAT, History, Process, Status
+from memwatch.recording.model import History, Process, Status
+from memwatch.recording.roots import existing_roots
+from memwatch.recording.writer import mark_ended
 
 LARGEST_FILE = 16 << 20
 # A live process rewrites its snapshot far more often. Its lock may not show from another node.
@@ -21,62 +23,43 @@ _SILENT_SECONDS = 300
 _KILL_EVIDENCE_SECONDS = 60
 
 T = TypeVar("T")
-# Nearly all of a snapshot's size, and not needed of a process that is only listed.
-_TABLES = ("shapes", "convolutions", "recent_steps")
-_OUTLINE_FIELDS = {name: kind for name, kind in get_type_hints(Process).items() if name not in _TABLES}
-_Outline = TypedDict("_Outline", _OUTLINE_FIELDS)  # type: ignore[misc]
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
-def read_snapshot(folder: Path, tables: bool = True) -> Process:
+def read_snapshot(folder: Path) -> Process:
     """The process as last written, whether or not it is still alive."""
-    path = folder / layout.PROCESS_FILE
-    content = _content(path)
-    version = _decode(path, content, _Versioned).format
-    if version > FORMAT:
-        raise MemwatchError(f"{path}: format {version} is newer than this memwatch's ({FORMAT}); upgrade memwatch")
-    if b'"worst_severity"' not in content:
-        with suppress(TypeError, KeyError, msgspec.DecodeError):
-            whole = msgspec.json.decode(content)
-            for alert in whole["alerts"]:
-                alert["worst_severity"] = alert["severity"]
-            content = msgspec.json.encode(whole)
-    if tables:
-        return _decode(path, content, Process)
-    outline: Any = _decode(path, content, _Outline)
-    return cast(Process, outline | {name: [] for name in _TABLES})
+    return _read(folder / layout.PROCESS_FILE, lambda content, written_at: _decode(folder, content, written_at))
 
 
 def read_history(folder: Path) -> History:
     path = folder / layout.HISTORY_FILE
-    return _decode(path, _content(path), History) if path.exists() else {}
+    return _read(path, lambda content, _: decoder.decode_history(content)) if os.path.exists(path) else {}
 
 
-def read_process(folder: Path, node: str, tables: bool = True) -> Process:
+def read_process(folder: Path, node: str) -> Process:
     """The process as it is now, seen from `node`."""
-    # The lock first: a process that has just ended wrote its status before it let go.
-    locked = layout.is_locked(folder / layout.ALIVE_LOCK)
-    process = read_snapshot(folder, tables)
-    if process["status"] != "running":
-        return process
-    has_vanished = not locked and (process["node"] == node or time.time() - process["updated_at"] > _SILENT_SECONDS)
-    if has_vanished and not tables:  # its last steps tell how it ended
-        return read_process(folder, node)
+    return _bring_up_to_date(folder, read_snapshot(folder), node)
+
+
+def has_vanished(folder: Path, process: Process, node: str) -> bool:
+    """Whether a process whose snapshot says "running" is gone."""
+    holder = lock.probe(folder / layout.ALIVE_LOCK)
+    if holder is lock.Holder.ALIVE:
+        return False
     if process["node"] == node:
-        add_progress(process, ring.SLOTS if tables else 0)
-    if has_vanished:
-        stop_requested = (folder / layout.STOP_REQUESTED).exists()
-        end_vanished(process, stop_requested, process["node"] == node and _was_oom_killed(process))
-    return process
+        if holder is lock.Holder.DEAD:
+            return True
+        # As from a sidecar. The ring's lock outlasts closed descriptors, but the job's forks hold it too.
+        ring_in_use = lock.is_flocked(process["ring_file"])
+        if ring_in_use is False or (ring_in_use is None and holder is lock.Holder.UNLOCKED):
+            return True
+    return time.time() - process["updated_at"] > _SILENT_SECONDS or _marked_ending(folder) is not None
 
 
 def add_progress(process: Process, last: int = ring.SLOTS) -> None:
     """Brings a running process of this node up to its very last step."""
     if progress := ring.read_file(process["ring_file"], last):
-        process["steps"], process["in_flight"], process["recent_steps"] = progress
+        process["steps"], process["in_flight"] = progress.steps, progress.in_flight
+        process["recent_steps"] = progress.recent_steps
 
 
 def settle(folder: Path, node: str, exited_as: Status | None = None) -> Process:
@@ -88,27 +71,33 @@ def settle(folder: Path, node: str, exited_as: Status | None = None) -> Process:
     if exited_as and process["status"] in ("finished", "killed") and process["status"] != exited_as:
         process["alerts"] = [alert for alert in process["alerts"] if alert["kind"] != "killed"]
         end(process, exited_as)
-    elif process["status"] == "running" or process["ring_file"] is None:
+    if process["status"] == "running":
         return process
     ring_file, process["ring_file"] = process["ring_file"], None
-    with suppress(OSError):  # on a full or read-only disk the next reader infers the same again
-        layout.write_json(folder / layout.PROCESS_FILE, process)
+    try:
+        _store_ending(folder, process)
         ring.remove_file(ring_file)
+    except OSError:  # on a full disk, the next reader infers a kill again, but could not know of an exit
+        with suppress(OSError):
+            if process["status"] == exited_as:
+                mark_ended(folder, process["status"])
     return process
 
 
 def run_folders(root: Path) -> list[Path]:
-    """Most recently started first."""
-    changed = {}
-    for run in (root / "runs").glob("*"):
-        with suppress(OSError):
-            if next(process_folders(run), None):
-                changed[run] = run.stat().st_mtime_ns
-    return sorted(changed, key=changed.__getitem__, reverse=True)
+    """Most recently started first. Each is named as under `root`, even if it lies in a fallback folder."""
+    changed: dict[str, int] = {}
+    for runs in (each / "runs" for each in existing_roots(root)):
+        for name in layout.names_in(runs):
+            with suppress(OSError):
+                if next(_recordings_in(runs / name), None):
+                    changed[name] = max(changed.get(name, 0), (runs / name).stat().st_mtime_ns)
+    return [root / "runs" / name for name in sorted(changed, key=changed.__getitem__, reverse=True)]
 
 
 def process_folders(run: Path) -> Iterator[Path]:
-    return run.glob("[0-9]*.[0-9]*")
+    for root in existing_roots(run.parents[1]):
+        yield from _recordings_in(root / "runs" / run.name)
 
 
 def find_run(root: Path, name: str | None) -> Path:
@@ -122,15 +111,27 @@ def find_run(root: Path, name: str | None) -> Path:
     raise MemwatchError(f"no run named {name!r} in {root}; `memwatch status` lists the runs")
 
 
-def read_what_opens(run: Path, node: str, tables: bool = True) -> tuple[dict[Path, Process], list[str]]:
+def read_what_opens(run: Path, node: str) -> tuple[dict[Path, Process], list[str]]:
     """The run's processes by folder, and a line for each that cannot be read."""
-    processes, errors = {}, []
+    snapshots, processes, errors = {}, {}, []
     for folder in process_folders(run):
         try:
-            processes[folder] = read_process(folder, node, tables)
+            snapshots[folder] = read_snapshot(folder)
         except MemwatchError as error:
             errors.append(str(error))
+    # A process that has moved to a fallback folder has left a stale copy.
+    by_age = sorted(snapshots, key=lambda folder: freshness(snapshots[folder]))
+    freshest = {snapshots[folder]["id"]: folder.parent for folder in by_age}
+    for folder, snapshot in snapshots.items():
+        with suppress(MemwatchError):  # it has been removed meanwhile
+            if freshest[snapshot["id"]] == folder.parent:
+                processes[folder] = _bring_up_to_date(folder, snapshot, node)
     return in_order(processes), errors
+
+
+def freshness(process: Process) -> tuple[float, bool]:
+    """Orders the copies of one process's snapshot."""
+    return process["updated_at"], process["status"] != "running"
 
 
 def in_order(processes: dict[Path, Process]) -> dict[Path, Process]:
@@ -142,6 +143,39 @@ def report_order(process: Process) -> tuple[int, int]:
     return process["rank"], -process["attempt"]
 
 
+def _bring_up_to_date(folder: Path, process: Process, node: str) -> Process:
+    vanished = process["status"] == "running" and has_vanished(folder, process, node)
+    if vanished:  # it may have written its ending, and let go of its lock, since it was read
+        process = read_snapshot(folder)
+    if process["status"] != "running":
+        return process
+    if process["node"] == node:
+        add_progress(process)
+    if vanished and (status := _marked_ending(folder)):
+        end(process, status)
+        process["degraded"].append("the last snapshot could not be written, so this one is older than the ending")
+    elif vanished:
+        stop_requested = os.path.exists(folder / layout.STOP_REQUESTED)
+        end_vanished(process, stop_requested, process["node"] == node and _was_oom_killed(process))
+    return process
+
+
+def _marked_ending(folder: Path) -> Status | None:
+    if os.path.lexists(folder / layout.ALIVE_LOCK):
+        return None
+    marks = (name for name in layout.names_in(folder) if name.startswith(layout.ENDED_PREFIX))
+    return next((cast(Status, name.removeprefix(layout.ENDED_PREFIX)) for name in marks), None)
+
+
+def _store_ending(folder: Path, ended: Process) -> None:
+    def store(content: bytes, written_at: float) -> None:
+        stored = _decode(folder, content, written_at)
+        if (stored["status"], stored["ring_file"]) != (ended["status"], None):
+            layout.write_json(folder / layout.PROCESS_FILE, decoder.amend(content, stored, ended))
+
+    _read(folder / layout.PROCESS_FILE, store)
+
+
 def _was_oom_killed(process: Process) -> bool:
     counter = process["kill_counter"]
     if counter is None or time.time() - process["updated_at"] > _KILL_EVIDENCE_SECONDS:
@@ -149,18 +183,33 @@ def _was_oom_killed(process: Process) -> bool:
     return (read_kill_count(counter["file"]) or 0) > counter["count"]
 
 
-def _content(path: Path) -> bytes:
+def _recordings_in(run: Path) -> Iterator[Path]:
+    """Passes over the user's own folders, such as `0.1` for a learning rate."""
+    for folder in (run / name for name in layout.names_in(run) if layout.PROCESS_FOLDER.fullmatch(name)):
+        names = layout.names_in(folder)
+        if layout.PROCESS_FILE in names and (
+            layout.ALIVE_LOCK in names or len(names) == 1 or ownership.is_recording(folder)
+        ):
+            yield folder
+
+
+def _decode(folder: Path, content: bytes, written_at: float) -> Process:
+    defaults: dict[str, object] = {"run": folder.parent.name, "started_at": written_at, "updated_at": written_at}
+    if place := layout.PROCESS_FOLDER.fullmatch(folder.name):
+        defaults |= {"rank": int(place[1]), "attempt": int(place[2])}
+    return decoder.decode_process(content, defaults)
+
+
+def _read(path: Path, decode: Callable[[bytes, float], T]) -> T:
+    """`decode` is given the content, and the time at which it was written."""
     try:
-        if path.stat().st_size > LARGEST_FILE or not path.is_file():
+        status = path.stat()
+        if status.st_size > LARGEST_FILE or not stat.S_ISREG(status.st_mode):
             raise MemwatchError(f"{path}: not a memwatch recording: those are files of at most 16 MiB")
-        return path.read_bytes()
+        content = path.read_bytes()
     except OSError as error:
         raise MemwatchError(f"{path}: {error.strerror}") from None
-
-
-def _decode(path: Path, content: bytes, kind: type[T]) -> T:
     try:
-        decoded: T = msgspec.json.decode(content, type=kind)
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise MemwatchError(f"{path}: torn, or not a memwatch recording: {error}") from None
-    return decoded
+        return decode(content, status.st_mtime)
+    except MemwatchError as error:
+        raise MemwatchError(f"{path}: {error}") from None

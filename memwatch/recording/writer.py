@@ -2,67 +2,94 @@
 
 import errno
 import os
-import shutil
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from memwatch.recording import layout
-from memwatch.recording.model import History, Process
+from memwatch.interruptions import suppress_own
+from memwatch.recording import layout, ownership
+from memwatch.recording.lock import Lock, is_held
+from memwatch.recording.model import History, Process, Status
 
 
 class Writer:
-    def __init__(self, root: Path, process: Process) -> None:
-        """Claims a folder. Sets the process's attempt, and moves its rank up while a live process has it."""
-        run = layout.run_folder(root, process["run"])
+    """Holds a folder under one root for a process, and keeps its files."""
+
+    def __init__(self, root: Path, process: Process, taken: Sequence[Path] = ()) -> None:
+        """Claims a folder. Sets the process's attempt, and moves its rank up while a live process has it.
+
+        `taken` are the folders of the run's other processes under other roots, whose names are avoided too.
+        """
+        self.root, watched = root, layout.watched_folder(root, process["node"])
+        self._link = watched / process["id"]
         # Built aside and renamed, so that no reader meets a recording without its lock and takes it for killed.
-        draft = run / f".{process['id']}"
-        layout.make_private_folder(draft)
-        self._lock = layout.Lock(draft / layout.ALIVE_LOCK)
+        self.folder = layout.run_folder(root, process["run"]) / f".{process['id']}"
+        layout.make_private_folder(self.folder)
         try:
-            self.folder = _claim(draft, process)
-            self.rank, self.attempt = process["rank"], process["attempt"]
-            watched = layout.watched_folder(root, process["node"])
+            self._lock = Lock(self.folder / layout.ALIVE_LOCK)
+        except OSError:
+            ownership.remove_recording(self.folder)
+            raise
+        try:
+            self._claim(process, taken)
             layout.make_private_folder(watched)
-            self._link = watched / process["id"]
-            self._link.unlink(missing_ok=True)
+            ownership.remove_link(self._link)
             self._link.symlink_to(os.path.relpath(self.folder, watched))
         except OSError:
-            self._lock.release()
-            shutil.rmtree(draft, ignore_errors=True)
+            self.discard()
             raise
 
     def write(self, process: Process, history: History | None = None) -> None:
         process["rank"], process["attempt"] = self.rank, self.attempt
         self._lock.renew()
+        leading = dict.fromkeys(ownership.LEADING_KEYS)
+        layout.write_json(self.folder / layout.PROCESS_FILE, leading | dict(process))
         if history is not None:
-            layout.write_json(self.folder / layout.HISTORY_FILE, history)
-        layout.write_json(self.folder / layout.PROCESS_FILE, process)
+            self.write_history(history)
+
+    def write_history(self, history: History) -> None:
+        layout.write_json(self.folder / layout.HISTORY_FILE, history)
 
     def is_intact(self) -> bool:
-        return self._link.is_symlink() and self._lock.is_in_place()
+        return os.path.islink(self._link) and self._lock.is_in_place()
 
-    def close(self) -> None:
+    def close(self, unwritten_status: Status | None = None) -> None:
+        """`unwritten_status` is how the process ended, if the last write did not get that into the snapshot."""
+        if unwritten_status and self._lock.is_in_place():
+            with suppress_own(OSError):
+                self._lock.path = mark_ended(self.folder, unwritten_status)
         self._lock.release()
 
     def discard(self) -> None:
-        self._link.unlink(missing_ok=True)
+        ownership.remove_link(self._link)
         if self._lock.is_in_place():  # or the name may be another process's by now
-            shutil.rmtree(self.folder, ignore_errors=True)
-        self.close()
+            ownership.remove_recording(self.folder)
+        self._lock.release()
+
+    def _claim(self, process: Process, taken: Sequence[Path]) -> None:
+        for self.rank in count(process["rank"]):
+            for self.attempt in count(1):
+                folder = self.folder.with_name(f"{self.rank}.{self.attempt}")
+                namesakes = [folder, *(other for other in taken if other.name == folder.name)]
+                if not any(map(os.path.lexists, namesakes)) and self._move_in(folder, process):
+                    return
+                if any(is_held(each / layout.ALIVE_LOCK) for each in namesakes):
+                    break
+
+    def _move_in(self, folder: Path, process: Process) -> bool:
+        self.write(process)
+        try:
+            self.folder = self.folder.rename(folder)
+        except OSError as error:
+            if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                return False
+            raise
+        self._lock.path = folder / layout.ALIVE_LOCK
+        return True
 
 
-def _claim(draft: Path, process: Process) -> Path:
-    while True:
-        folders = (draft.with_name(f"{process['rank']}.{attempt}") for attempt in count(1))
-        for attempt, folder in enumerate(folders, start=1):
-            if not folder.exists():
-                process["attempt"] = attempt
-                layout.write_json(draft / layout.PROCESS_FILE, process)
-                try:
-                    return draft.rename(folder)
-                except OSError as error:
-                    if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                        raise
-            if layout.is_locked(folder / layout.ALIVE_LOCK):
-                break
-        process["rank"] += 1
+def mark_ended(folder: Path, status: Status) -> Path:
+    """Notes a process's ending on a disk with no room for its snapshot."""
+    mark = (folder / layout.ALIVE_LOCK).rename(folder / f"{layout.ENDED_PREFIX}{status}")
+    os.truncate(mark, 0)
+    return mark

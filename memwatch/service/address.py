@@ -2,11 +2,17 @@
 
 import json
 import os
-from contextlib import suppress
+import re
 from pathlib import Path
 
+from memwatch.interruptions import suppress_own
 from memwatch.recording import layout
+from memwatch.recording.lock import is_held
+from memwatch.recording.roots import existing_roots, writable_roots
 from memwatch.settings import Settings
+
+# The two files as we write them. One of the user's under the same name is neither replaced nor deleted.
+_OWN_CONTENT = re.compile(rb'\[\{"targets":\["[^"]+"\]\}\]|\{"address":"[^"]+","token":.*\}')
 
 
 def format_address(host: str, port: int) -> str:
@@ -18,35 +24,50 @@ def publish(settings: Settings, host: str, port: int, token: str) -> str:
     everywhere = host in ("0.0.0.0", "::")
     address = format_address("localhost" if everywhere else host, port)
     target = format_address(settings.node, port) if everywhere else address
-    with suppress(OSError):  # a full disk
-        layout.make_private_folder(_target_file(settings).parent)
-        layout.write_json(_target_file(settings), [{"targets": [target]}])
-        layout.write_json(_address_file(settings), {"address": address, "token": token, "pid": os.getpid()})
+    _write(_target_file(settings.dir, settings.node), [{"targets": [target]}])
+    for root in writable_roots(settings.dir):
+        if _write(_address_file(root, settings.node), {"address": address, "token": token, "pid": os.getpid()}):
+            break
     return address
 
 
 def withdraw(settings: Settings) -> None:
-    for file in (_address_file(settings), _target_file(settings)):
-        with suppress(OSError):
+    files = [_address_file(root, settings.node) for root in existing_roots(settings.dir)]
+    for file in filter(_is_own, [*files, _target_file(settings.dir, settings.node)]):
+        with suppress_own(OSError):
             file.unlink()
 
 
 def service_runs(settings: Settings) -> bool:
-    return layout.is_locked(layout.service_lock(settings.dir, settings.node))
+    return any(is_held(layout.service_lock(root, settings.node)) for root in existing_roots(settings.dir))
 
 
 def page_link(settings: Settings) -> str | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        if service_runs(settings):
-            found = json.loads(_address_file(settings).read_bytes())
+    # Fallbacks first: a read-only MEMWATCH_DIR may keep the file of an earlier service.
+    for root in reversed(existing_roots(settings.dir)) if service_runs(settings) else ():
+        with suppress_own(OSError, ValueError, KeyError, TypeError):
+            found = json.loads(_address_file(root, settings.node).read_bytes())
             return f"http://{found['address']}/?token={found['token']}"
     return None
 
 
-def _address_file(settings: Settings) -> Path:
-    return layout.node_folder(settings.dir, settings.node) / "service.json"
+def _write(file: Path, value: object) -> bool:
+    with suppress_own(OSError):
+        if _is_own(file) or not os.path.lexists(file):
+            layout.make_private_folder(file.parent)
+            layout.write_json(file, value)
+            return True
+    return False
 
 
-def _target_file(settings: Settings) -> Path:
+def _is_own(file: Path) -> bool:
+    return bool(_OWN_CONTENT.fullmatch(layout.read_start(file)))
+
+
+def _address_file(root: Path, node: str) -> Path:
+    return layout.node_folder(root, node) / "service.json"
+
+
+def _target_file(root: Path, node: str) -> Path:
     """All nodes' lie in one folder, because Prometheus takes a wildcard only in a file's own name."""
-    return settings.dir / "targets" / f"{layout.slug(settings.node)}.json"
+    return root / "targets" / f"{layout.slug(node)}.json"

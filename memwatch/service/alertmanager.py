@@ -5,7 +5,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from memwatch.recording.model import KINDS, Alert, Process, Severity
+from memwatch.recording.model import Alert, Process, alert_kind
+from memwatch.setting_values import native_path
 from memwatch.views.alert_text import details
 
 TIMEOUT_SECONDS = 10
@@ -15,15 +16,19 @@ logger = logging.getLogger("memwatch")
 
 
 class Target(NamedTuple):
+    """One Alertmanager, and how to reach it."""
+
     url: str
     auth_file: str | None
     ca_file: str | None
 
 
 class Message(NamedTuple):
+    """One alert as it is to be posted."""
+
     process: Process
     alert: Alert
-    severity: Severity
+    severity: str
     ends_at: float
     note: str
 
@@ -35,12 +40,13 @@ def post(target: Target, messages: list[Message]) -> str | None:
     import httpx  # several MiB that a service without an Alertmanager never needs
 
     bodies = {tuple(body["labels"].items()): body for body in map(_body, messages)}
+    ca_file = target.ca_file and native_path(target.ca_file)
     try:
         response = httpx.post(
             f"{target.url}/api/v2/alerts",
             json=list(bodies.values()),
             auth=_credentials(target.auth_file) if target.auth_file else None,
-            verify=target.url.lower().startswith("https") and ssl.create_default_context(cafile=target.ca_file),
+            verify=target.url.lower().startswith("https") and ssl.create_default_context(cafile=ca_file),
             timeout=TIMEOUT_SECONDS,
             trust_env=False,  # the proxy of whichever job started the service is not this run's
         )
@@ -55,13 +61,15 @@ def post(target: Target, messages: list[Message]) -> str | None:
 
 def _credentials(file: str) -> tuple[bytes, bytes]:
     """Read at each post, so that a password can be changed under a running job."""
-    user, _, password = Path(file).read_bytes().removeprefix(b"\xef\xbb\xbf").strip(b"\r\n").partition(b":")
+    user, _, password = (
+        Path(native_path(file)).read_bytes().removeprefix(b"\xef\xbb\xbf").strip(b"\r\n").partition(b":")
+    )
     return user, password
 
 
 def _body(message: Message) -> dict[str, Any]:
     process, alert, severity, ends_at, note = message
-    name = KINDS[alert["kind"]].alertname
+    name = alert_kind(alert["kind"]).alertname
     labels = {
         "alertname": name,
         "severity": severity,

@@ -1,18 +1,32 @@
 """Starts the node's service from a job, if none is running."""
 
 import os
-import subprocess
 import sys
 from pathlib import Path
 
+from memwatch.interruptions import suppress_own
 from memwatch.recording import layout
+from memwatch.recording.roots import writable_roots
 from memwatch.service.address import format_address, service_runs
+from memwatch.service.spawn import spawn_daemon
+from memwatch.setting_values import native_path, quote_path
 from memwatch.settings import Settings
 
 # `memwatch run` names its own Python here: the job's may lack the service's libraries.
 PYTHON_VARIABLE = "_MEMWATCH_PYTHON"
-# The first process leaves at once, so that the service is no child of the job, for `wait` or a process tree to find.
-_DETACH = "import os; os.fork() and os._exit(0); from memwatch.service.serve import serve_for_jobs; serve_for_jobs()"
+# It leaves the job's session, and sheds the job's descriptors, blocked signals and settings, before any slow import.
+_BOOT = """
+import os, signal, sys
+os.fork() and os._exit(0)
+os.setsid()
+os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+signal.pthread_sigmask(signal.SIG_SETMASK, ())
+[os.environ.pop(name) for name in list(os.environ) if name.startswith("MEMWATCH_")]
+os.environ.update(word.split("=", 1) for word in sys.argv[1:])
+sys.path.insert(0, os.getcwd())
+from memwatch.service.serve import serve_for_jobs
+serve_for_jobs()
+"""
 _LARGEST_LOG = 1 << 20
 
 
@@ -20,23 +34,23 @@ def ensure_service(settings: Settings) -> None:
     """Jobs that race to do this each start one, and all but the one that gets the lock leave."""
     if service_runs(settings):
         return
-    folder = layout.node_folder(settings.dir, settings.node)
-    layout.make_private_folder(folder)
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("MEMWATCH_")}
-    environment |= {"MEMWATCH_DIR": str(settings.dir), "MEMWATCH_NODE": settings.node, "MEMWATCH_CONFIG": os.devnull}
+    variables = {"DIR": quote_path(settings.dir), "NODE": settings.node, "CONFIG": os.devnull}
     if settings.listen:
-        environment["MEMWATCH_LISTEN"] = format_address(*settings.listen)
-    with open(os.open(folder / "service.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as log:
-        if log.tell() > _LARGEST_LOG:
-            log.truncate(0)
-        subprocess.run(
-            [os.environ.get(PYTHON_VARIABLE, sys.executable), "-c", _DETACH],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            cwd=Path(__file__).parents[2],  # where this very package lies, and no folder of the job's
-            env=environment,
-            start_new_session=True,
-            timeout=60,
-            check=True,
-        )
+        variables["LISTEN"] = format_address(*settings.listen)
+    words = [native_path(f"MEMWATCH_{name}={value}") for name, value in variables.items()]
+    python = os.environ.get(PYTHON_VARIABLE, sys.executable)
+    # It starts where this very package lies, and in no folder of the job's.
+    spawn_daemon([python, "-c", _BOOT, *words], Path(__file__).parents[2], _prepare_log(settings))
+
+
+def _prepare_log(settings: Settings) -> Path:
+    for root in writable_roots(settings.dir):
+        with suppress_own(OSError):
+            log = layout.node_folder(root, settings.node) / "service.log"
+            layout.make_private_folder(log.parent)
+            file = layout.open_checked(log, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
+            file.close()
+            if file.opened.st_size > _LARGEST_LOG:
+                os.truncate(log, 0)
+            return log
+    return Path(os.devnull)

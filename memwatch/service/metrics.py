@@ -8,22 +8,26 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from memwatch.recording.model import SEVERITIES, Alert, Process, is_firing
+from memwatch.recording.model import Alert, Process, is_firing, severity_rank
+from memwatch.recording.reader import add_progress
 from memwatch.service.node import Node
 from memwatch.wording import format_inputs, format_shape
 
 LONGEST_LABEL = 200
+MOST_ROWS = 10  # of a process's shapes, and of its convolutions: the largest
 _LARGEST_VALUE = 1 << 64  # a foreign file may hold an integer that no float can
 
 Row = tuple[tuple[object, ...], float | None]  # label values beyond run, node and rank, and the value
 
 
 class Family(NamedTuple):
+    """One metric, and how to read its samples from a process."""
+
     name: str
     help: str
     labels: tuple[str, ...]
     rows: Callable[[Process], Iterable[Row]]
-    after_end: bool = False  # readings of memory stop with the process; its fate and its alerts stay a while
+    after_end: bool = False  # readings of memory stop with the process; its status and its alerts stay a while
 
 
 def _own(name: str, help: str, read: Callable[[Process], float | None], after_end: bool = False) -> Family:
@@ -77,7 +81,7 @@ def _firing(process: Process) -> list[Alert]:
 
 def _alerts(process: Process) -> Iterable[Row]:
     """One series for each kind and memory, with the worst severity."""
-    by_severity = sorted(_firing(process), key=lambda alert: SEVERITIES.index(alert["severity"]))
+    by_severity = sorted(_firing(process), key=lambda alert: severity_rank(alert["severity"]))
     worst = {(alert["kind"], alert["memory"]): alert["severity"] for alert in by_severity}
     return [((*key, severity), 1) for key, severity in worst.items()]
 
@@ -146,7 +150,9 @@ FAMILIES = (
 )
 
 
-class _One(Collector):
+class _SingleMetric(Collector):
+    """Hands a single metric to the library's text encoder."""
+
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
 
@@ -155,15 +161,17 @@ class _One(Collector):
 
 
 class NodeCollector(Collector):
+    """Collects every metric of a node's processes."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
 
     def texts(self) -> Iterator[bytes]:
         """A family at a time, so that a large node's scrape needs no large fresh memory."""
-        return (generate_latest(_One(metric)) for metric in self.collect())
+        return (generate_latest(_SingleMetric(metric)) for metric in self.collect())
 
     def collect(self) -> Iterator[Metric]:
-        newest = _newest_attempts([watched.process for watched in self._node.refresh(readings=True)])
+        newest = _newest_attempts([_as_exported(watched.process) for watched in self._node.refresh()])
         for family in FAMILIES:
             kind = CounterMetricFamily if family.name.endswith("_total") else GaugeMetricFamily
             metric = kind(f"memwatch_{family.name}", family.help, labels=["run", "node", "rank", *family.labels])
@@ -175,6 +183,14 @@ class NodeCollector(Collector):
         yield GaugeMetricFamily(
             "memwatch_unreadable_recordings", "Recordings that the service had to skip.", self._node.count_unreadable()
         )
+
+
+def _as_exported(process: Process) -> Process:
+    process = process.copy()
+    if process["status"] == "running":
+        process["shapes"], process["convolutions"] = process["shapes"][:MOST_ROWS], process["convolutions"][:MOST_ROWS]
+        add_progress(process, last=1)
+    return process
 
 
 def _newest_attempts(processes: list[Process]) -> dict[tuple[str, ...], Process]:

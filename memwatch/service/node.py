@@ -4,143 +4,143 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple, get_type_hints
-
-import msgspec
+from typing import NamedTuple
 
 from memwatch.errors import MemwatchError
-from memwatch.recording import layout, reader
-from memwatch.recording.model import FORMAT, Process
+from memwatch.recording import layout, ownership, reader
+from memwatch.recording.lock import is_held
+from memwatch.recording.model import Process
+from memwatch.recording.roots import existing_roots
 
 # `memwatch run` knows its child's exit status, so it gets a moment to say how a vanished process ended.
 GRACE_SECONDS = 1.5
-# Of a process's shapes and of its convolutions, only the dearest are held and exported.
-MOST_ROWS = 10
-
-_KEPT_ROWS = {"shapes": slice(MOST_ROWS), "convolutions": slice(MOST_ROWS), "recent_steps": slice(-1, None)}
-_DECODERS = {name: msgspec.json.Decoder(kind) for name, kind in get_type_hints(Process).items()}
-_OBJECT, _LIST = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.json.Decoder(list[msgspec.Raw])
-_NEWS = ("format", "id", "status", "updated_at", "alerts")  # what cannot wait for the next scrape
+_UNREADABLE = (MemwatchError, OSError, ValueError, ArithmeticError)
 
 logger = logging.getLogger("memwatch")
 
 
 class Watched(NamedTuple):
+    """A process of this node, and the folder of its recording."""
+
     folder: Path
     process: Process
 
 
 class _Recording:
-    def __init__(self, folder: Path, node: str) -> None:
-        self.folder, self._node = folder, node
+    """The recording behind one watched link, read again only when its file has changed."""
+
+    def __init__(self, link: Path, node: str) -> None:
+        self.link, self.folder, self._node = link, Path(os.path.realpath(link)), node
         self.process: Process | None = None  # None if it cannot be read
-        self.unlocked_since: float | None = None
-        self.lock, self._file = folder / layout.ALIVE_LOCK, os.path.join(folder, layout.PROCESS_FILE)
+        self.vanished_at: float | None = None
+        self._file = os.path.join(self.folder, layout.PROCESS_FILE)
         self._version: tuple[int, int] | None = None
-        self._has_readings = self._logged = False
+        self._logged = False
 
-    def update(self, readings: bool) -> None:
+    def update(self) -> None:
         try:
-            self._read(readings)
-            self._notice_kill()
-            if readings and self.process and self.process["status"] == "running":
-                self.process = self.process.copy()
-                reader.add_progress(self.process, last=1)
-        except (MemwatchError, OSError, ValueError) as error:
-            self.process = None
-            if not self._logged and self.folder.exists():
-                self._logged = True
-                logger.warning("skipping a recording: %s", error)
+            stat = os.stat(self._file)
+            if self.process is None or self._version != (stat.st_ino, stat.st_mtime_ns):
+                self.process, self._version = reader.read_snapshot(self.folder), (stat.st_ino, stat.st_mtime_ns)
+        except _UNREADABLE as error:
+            self._skip(error)
 
-    def _read(self, readings: bool) -> None:
-        stat = os.stat(self._file)
-        version = stat.st_ino, stat.st_mtime_ns
-        if version == self._version and (not readings or (self._has_readings and self.process)):
-            return
-        self._version, self._has_readings = version, readings
-        if stat.st_size > reader.LARGEST_FILE or not self._skim(_DECODERS if readings else _NEWS):
-            self._keep(reader.read_snapshot(self.folder))
+    def is_anothers(self) -> bool:
+        """A pruned recording's name may have gone to a later process."""
+        return bool(self.process and self.process["id"] and self.process["id"] != self.link.name)
 
-    def _skim(self, names: Iterable[str]) -> bool:
-        """Decodes only what is kept of a process that was running and still is: several times cheaper than all."""
-        if not self.process or self.process["status"] != "running":
-            return False
-        with suppress(msgspec.DecodeError, KeyError, RecursionError), open(self._file, "rb", buffering=0) as file:
-            texts: dict[str, Any] = _OBJECT.decode(file.read())
-            for name in _KEPT_ROWS.keys() & names:
-                texts[name] = b"[%b]" % b",".join(_LIST.decode(texts[name])[_KEPT_ROWS[name]])
-            fields: Any = {name: _DECODERS[name].decode(texts[name]) for name in names}
-            if (fields["format"], fields["id"], fields["status"]) == (FORMAT, self.process["id"], "running"):
-                self.process = self.process | fields
-                return True
-        return False
+    def notice_kill(self) -> None:
+        process = self.process
+        try:
+            if not (
+                process and process["status"] == "running" and reader.has_vanished(self.folder, process, self._node)
+            ):
+                self.vanished_at = None
+            elif self.vanished_at is None:
+                self.vanished_at = time.monotonic()
+            elif time.monotonic() - self.vanished_at >= GRACE_SECONDS:
+                self.process = reader.settle(self.folder, self._node)
+        except _UNREADABLE as error:
+            self._skip(error)
 
-    def _notice_kill(self) -> None:
-        if not self.process or self.process["status"] != "running" or layout.is_locked(self.lock):
-            self.unlocked_since = None
-        elif self.unlocked_since is None:
-            self.unlocked_since = time.monotonic()
-        elif time.monotonic() - self.unlocked_since >= GRACE_SECONDS:
-            self._keep(reader.settle(self.folder, self._node))
-
-    def _keep(self, process: Any) -> None:
-        self.process = process | {name: process[name][rows] for name, rows in _KEPT_ROWS.items()}
-        self._has_readings = True
+    def _skip(self, error: Exception) -> None:
+        self.process = None
+        if not self._logged and os.path.exists(self._file):
+            self._logged = True
+            logger.warning("skipping a recording: %s", error)
 
 
 class Node:
+    """Follows the recordings of one node's processes, under MEMWATCH_DIR and its fallbacks."""
+
     def __init__(self, root: Path, name: str) -> None:
-        self._name = name
-        self._links = layout.watched_folder(root, name)
-        self._recordings: dict[str, _Recording] = {}
+        self._root, self._name = root, name
+        self._by_link: dict[tuple[Path, str], _Recording] = {}
+        self._copies: dict[str, list[_Recording]] = {}  # by process id, the freshest last
         self._lock = threading.Lock()
 
-    def refresh(self, readings: bool = False) -> list[Watched]:
-        """Status and alerts are current; the rest only with `readings`. One bad recording never hides the others."""
+    def refresh(self) -> list[Watched]:
+        """One bad recording never hides the others."""
         with self._lock:
-            try:
-                names = os.listdir(self._links)
-            except OSError:
-                names = []
-            recordings = {}
-            for name in names:
-                recording = self._recordings.get(name)
-                if recording:
-                    recording.update(readings)
-                # A process that changes rank, or whose folder was deleted, moves its recording.
-                if not (recording and recording.process and recording.process["id"] == name):
-                    recording = self._follow(name, recording, readings)
-                if recording:
-                    recordings[name] = recording
-            self._recordings = recordings
-            return [Watched(each.folder, each.process) for each in recordings.values() if each.process]
+            folders = [layout.watched_folder(root, self._name) for root in existing_roots(self._root)]
+            links = [(folder, name) for folder in folders for name in layout.names_in(folder)]
+            self._by_link = {link: recording for link in links if (recording := self._follow(*link))}
+            copies = defaultdict(list)
+            for (_, name), recording in self._by_link.items():
+                copies[name].append(recording)
+            self._copies = {name: sorted(each, key=_freshness) for name, each in copies.items()}
+            for recording in self._freshest():
+                recording.notice_kill()
+            return [Watched(each.folder, each.process) for each in self._freshest() if each.process]
 
     def count_unreadable(self) -> int:
-        return sum(each.process is None for each in self._recordings.values())
+        return sum(each.process is None for each in self._freshest())
 
-    def has_live_strangers(self) -> bool:
-        """Whether a running process has a recording that this version cannot read."""
-        with suppress(OSError):
-            return any(each.process is None and layout.is_locked(each.lock) for each in self._recordings.values())
-        return False
+    def has_unreadable_live_process(self) -> bool:
+        return any(each.process is None and is_held(each.folder / layout.ALIVE_LOCK) for each in self._freshest())
 
     def has_unsettled(self) -> bool:
         """Whether a process has vanished and its grace is not over."""
-        return any(each.unlocked_since for each in self._recordings.values())
+        return any(each.vanished_at for each in self._freshest())
 
-    def forget(self, process_id: str) -> None:
-        with suppress(OSError):
-            (self._links / layout.slug(process_id)).unlink()
+    def forget(self, folder: Path) -> None:
+        for copies in self._copies.values():
+            # The freshest goes last, if at all: alone, a stale copy would look like a killed process.
+            if copies[-1].folder == folder and all(ownership.remove_link(each.link) for each in copies[:-1]):
+                ownership.remove_link(copies[-1].link)
 
-    def _follow(self, name: str, known: _Recording | None, readings: bool) -> _Recording | None:
-        folder = Path(os.path.realpath(self._links / name))
-        recording = known if known and known.folder == folder else _Recording(folder, self._name)
-        if recording is not known:
-            recording.update(readings)
-        if not os.path.exists(folder) or (recording.process and recording.process["id"] != name):
-            self.forget(name)  # pruned, and perhaps another's by now
+    def _freshest(self) -> list[_Recording]:
+        return [copies[-1] for copies in self._copies.values()]
+
+    def _follow(self, folder: Path, name: str) -> _Recording | None:
+        recording = self._by_link.get((folder, name))
+        if recording:
+            recording.update()
+            if recording.process and not recording.is_anothers():
+                return recording
+        link = folder / name
+        if not ownership.is_link(link):
+            return None
+        # A process that changes rank, or whose folder was deleted, moves its recording.
+        if not recording or recording.folder != Path(os.path.realpath(link)):
+            recording = _Recording(link, self._name)
+            recording.update()
+        if recording.is_anothers() or _is_deleted(recording.folder / layout.PROCESS_FILE):
+            ownership.remove_link(link)
             return None
         return recording
+
+
+def _freshness(recording: _Recording) -> tuple[float, bool]:
+    return reader.freshness(recording.process) if recording.process else (0, False)
+
+
+def _is_deleted(path: Path) -> bool:
+    """Not merely out of reach, as on a network file system that is down for a moment."""
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False

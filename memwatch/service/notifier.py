@@ -6,13 +6,12 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from memwatch.recording import layout
-from memwatch.recording.model import EVENT_SECONDS, Alert, Process, Severity, is_firing
+from memwatch.recording.model import EVENT_SECONDS, Alert, Process, is_firing
 from memwatch.service.alertmanager import TIMEOUT_SECONDS, Message, Target, post
 from memwatch.service.node import Watched
 
@@ -22,147 +21,164 @@ LEASE_SECONDS = 4 * RESEND_SECONDS  # if we die, Alertmanager ends a live job's 
 LATE_SECONDS = 60
 OLDEST_SECONDS = 86400  # an alert that could not be delivered for this long after its job is given up
 LONGEST_BACK_OFF = 8
-_RECEIPTS_FILE = "delivered.json"
 
 logger = logging.getLogger("memwatch")
 
 
-class _Receipt(NamedTuple):
-    """What a target was last told of an alert."""
+class _AlertState(NamedTuple):
+    """An alert as far as its delivery goes. Stored as a list."""
 
     fired_at: float
-    severity: Severity
+    severity: str
     resolved: bool
     job_ended: bool  # with the alert unresolved
     held_until: float | None  # set if it was over before the target first heard of it
 
 
-class _Letter(NamedTuple):
+class _Notification(NamedTuple):
+    """One alert for one target: the state that it was last sent in, and the state that it has now."""
+
     watched: Watched
     alert: Alert
     key: str
-    told: _Receipt | None
-    receipt: _Receipt
+    sent: _AlertState | None
+    current: _AlertState
 
 
-class _Line:
+class _TargetState:
     """The state of delivery to one target."""
 
     def __init__(self) -> None:
         self.thread: threading.Thread | None = None
         self.back_off = self.retry_at = self.resend_at = 0.0
-        self.answers: list[object] = []
+        self.diagnoses: list[object] = []
 
     def is_busy(self) -> bool:
         return bool(self.thread and self.thread.is_alive())
 
 
 class Notifier:
+    """Works out which posts are due, and makes them."""
+
     def __init__(self) -> None:
-        self._lines: dict[Target, _Line] = {}
-        # By process folder. Stored there, so that a restarted service knows what was never delivered.
-        self._receipts: dict[Path, dict[str, _Receipt]] = {}
+        self._targets: dict[Target, _TargetState] = {}
+        # By process. Stored in its folder, so that a restarted service knows what was never delivered.
+        self._sent: dict[object, dict[str, _AlertState]] = {}
         self._lock = threading.Lock()
 
-    def send(self, everyone: list[Watched]) -> None:
+    def send(self, processes: list[Watched]) -> None:
         """Starts whatever posts are due, each on its own thread so that a slow target delays no other."""
-        # Before the receipts are read, which a post that is just ending changes.
-        busy = {target for target, line in self._lines.items() if line.is_busy()}
-        batches: defaultdict[Target, list[_Letter]] = defaultdict(list)
+        # Before the sent states are read, which a post that is just ending changes.
+        busy = {target for target, state in self._targets.items() if state.is_busy()}
+        batches: defaultdict[Target, list[_Notification]] = defaultdict(list)
         with self._lock:
-            self._receipts = {folder: self._receipts_in(folder) for folder, process in everyone if process["alerts"]}
-            for watched in everyone:
-                for target, letter in self._letters(watched):
-                    batches[target].append(letter)
-        self._lines = {target: self._lines.get(target) or _Line() for target in batches.keys() | busy}
+            self._sent = {_key(each): self._sent_states(each) for each in processes if each.process["alerts"]}
+            for watched in processes:
+                for target, notification in self._notifications(watched):
+                    batches[target].append(notification)
+        self._targets = {target: self._targets.get(target) or _TargetState() for target in batches.keys() | busy}
         for target in batches.keys() - busy:
-            line, batch, now = self._lines[target], batches[target], time.monotonic()
-            answers: list[object] = [(each.alert["holder"], each.alert["cause"], each.alert["lines"]) for each in batch]
-            is_news = answers != line.answers or any(letter.told != letter.receipt for letter in batch)
-            if now >= line.retry_at and (is_news or now >= line.resend_at):
-                line.answers = answers
-                line.thread = threading.Thread(target=self._deliver, args=(target, line, batch), daemon=True)
-                line.thread.start()
+            state, batch, now = self._targets[target], batches[target], time.monotonic()
+            diagnoses: list[object] = [
+                (each.alert["holder"], each.alert["cause"], each.alert["lines"]) for each in batch
+            ]
+            is_news = diagnoses != state.diagnoses or any(
+                notification.sent != notification.current for notification in batch
+            )
+            if now >= state.retry_at and (is_news or now >= state.resend_at):
+                state.diagnoses = diagnoses
+                state.thread = threading.Thread(target=self._deliver, args=(target, state, batch), daemon=True)
+                state.thread.start()
 
     def wait(self) -> None:
         deadline = time.monotonic() + TIMEOUT_SECONDS
-        for line in self._lines.values():
-            if line.thread:
-                line.thread.join(deadline - time.monotonic())
+        for state in self._targets.values():
+            if state.thread:
+                state.thread.join(deadline - time.monotonic())
 
-    def owes(self, watched: Watched) -> bool:
+    def has_undelivered(self, watched: Watched) -> bool:
         with self._lock:
-            return any(letter.told != letter.receipt for _, letter in self._letters(watched))
+            return any(notification.sent != notification.current for _, notification in self._notifications(watched))
 
-    def _letters(self, watched: Watched) -> Iterator[tuple[Target, _Letter]]:
+    def _notifications(self, watched: Watched) -> Iterator[tuple[Target, _Notification]]:
         process, delivery, now = watched.process, watched.process["delivery"], time.time()
         if process["status"] != "running" and now - process["updated_at"] > OLDEST_SECONDS:
             return
         for alert in process["alerts"]:
             for url in delivery["urls"]:
                 key = f"{url} {alert['kind']} {alert['memory']} {alert['variant']}"
-                told = self._receipts_in(watched.folder).get(key)
-                letter = _Letter(watched, alert, key, told, _receipt(alert, process, told, now))
-                yield Target(url, delivery["auth_file"], delivery["ca_file"]), letter
+                sent = self._sent_states(watched).get(key)
+                notification = _Notification(watched, alert, key, sent, _current_state(alert, process, sent, now))
+                yield Target(url, delivery["auth_file"], delivery["ca_file"]), notification
 
-    def _receipts_in(self, folder: Path) -> dict[str, _Receipt]:
-        if folder not in self._receipts:
-            self._receipts[folder] = {}
+    def _sent_states(self, watched: Watched) -> dict[str, _AlertState]:
+        if (key := _key(watched)) not in self._sent:
+            self._sent[key] = {}
             with suppress(OSError, ValueError, msgspec.DecodeError):
-                content = (folder / _RECEIPTS_FILE).read_bytes()
-                self._receipts[folder] = msgspec.json.decode(content, type=dict[str, _Receipt])
-        return self._receipts[folder]
+                content = (watched.folder / layout.DELIVERED_FILE).read_bytes()
+                self._sent[key] = msgspec.json.decode(content, type=dict[str, _AlertState])
+        return self._sent[key]
 
-    def _deliver(self, target: Target, line: _Line, batch: list[_Letter]) -> None:
+    def _deliver(self, target: Target, state: _TargetState, batch: list[_Notification]) -> None:
         now = time.time()
-        messages = [message for letter in batch for message in _messages(letter, now)]
+        messages = [message for notification in batch for message in _messages(notification, now)]
         # Attempts of one rank share their labels, and Alertmanager believes the last that it reads.
         messages.sort(key=lambda message: (message.ends_at > now, message.process["attempt"]))
         if trouble := messages and post(target, messages):
-            if not line.back_off:
+            if not state.back_off:
                 logger.warning("alerts are waiting for %s: %s", target.url, trouble)
-            line.back_off = min(LONGEST_BACK_OFF, 2 * line.back_off or 0.5)
-            line.retry_at, line.resend_at = time.monotonic() + line.back_off, 0.0
+            state.back_off = min(LONGEST_BACK_OFF, 2 * state.back_off or 0.5)
+            state.retry_at, state.resend_at = time.monotonic() + state.back_off, 0.0
             return
-        line.back_off, line.resend_at = 0.0, time.monotonic() + RESEND_SECONDS
+        state.back_off, state.resend_at = 0.0, time.monotonic() + RESEND_SECONDS
         with self._lock:
-            for letter in batch:
-                if letter.told != letter.receipt:
-                    receipts = self._receipts_in(letter.watched.folder)
-                    receipts[letter.key] = letter.receipt
+            for notification in batch:
+                if notification.sent != notification.current:
+                    sent = self._sent_states(notification.watched)
+                    sent[notification.key] = notification.current
                     with suppress(OSError):
-                        layout.write_json(letter.watched.folder / _RECEIPTS_FILE, receipts)
+                        layout.write_json(notification.watched.folder / layout.DELIVERED_FILE, sent)
 
 
-def _receipt(alert: Alert, process: Process, told: _Receipt | None, now: float) -> _Receipt:
+def _key(watched: Watched) -> object:
+    """Not the folder, which changes when the recording moves to a fallback."""
+    return watched.process["id"] or watched.folder
+
+
+def _current_state(alert: Alert, process: Process, sent: _AlertState | None, now: float) -> _AlertState:
     resolved = alert["resolved_step"] is not None
-    if told and told[:2] == (alert["fired_at"], alert["severity"]):
-        held_until = told.held_until
+    if sent and (sent.fired_at, sent.severity) == (alert["fired_at"], alert["severity"]):
+        held_until = sent.held_until
     elif is_firing(alert, process, now + LATE_SECONDS):
         held_until = None
     else:
         held_until = now + (LATE_SECONDS if resolved else EVENT_SECONDS)
     job_ended = not resolved and process["status"] != "running"
-    return _Receipt(alert["fired_at"], alert["severity"], resolved, job_ended, held_until)
+    return _AlertState(alert["fired_at"], alert["severity"], resolved, job_ended, held_until)
 
 
-def _messages(letter: _Letter, now: float) -> Iterator[Message]:
-    process, alert, told, receipt = letter.watched.process, letter.alert, letter.told, letter.receipt
-    if receipt.held_until:
-        ends_at = receipt.held_until
-    elif receipt.resolved:
+def _messages(notification: _Notification, now: float) -> Iterator[Message]:
+    process, alert, sent, current = (
+        notification.watched.process,
+        notification.alert,
+        notification.sent,
+        notification.current,
+    )
+    if current.held_until:
+        ends_at = current.held_until
+    elif current.resolved:
         ends_at = min(now, alert["resolved_at"] or now)
     else:
         ends_at = alert["expires_at"] or (
-            process["updated_at"] + EVENT_SECONDS if receipt.job_ended else now + LEASE_SECONDS
+            process["updated_at"] + EVENT_SECONDS if current.job_ended else now + LEASE_SECONDS
         )
     # Severity is a label, so its change is a new alert to Alertmanager, and the old one must be ended.
-    if told and told.severity != receipt.severity:
-        yield Message(process, alert, told.severity, now, f"Superseded: this alert is now {receipt.severity}.")
-    notes = ["Delivered late: this happened earlier."] * bool(receipt.held_until)
-    if receipt.resolved:
+    if sent and sent.severity != current.severity:
+        yield Message(process, alert, sent.severity, now, f"Superseded: this alert is now {current.severity}.")
+    notes = ["Delivered late: this happened earlier."] if current.held_until else []
+    if current.resolved:
         notes.append(f"It ended at step {alert['resolved_step']:,}.")
-    elif receipt.job_ended:
-        notes.append(f"The job has ended ({process['status']}), so this alert will expire though nothing was mended.")
-    if ends_at > now or told != receipt:
-        yield Message(process, alert, receipt.severity, ends_at, " ".join(notes))
+    elif current.job_ended:
+        notes.append(f"The job has ended ({process['status']}), so this alert will expire though nothing was fixed.")
+    if ends_at > now or sent != current:
+        yield Message(process, alert, current.severity, ends_at, " ".join(notes))

@@ -24,6 +24,8 @@ _HEADERS = [
 
 
 class Pages:
+    """The WSGI application behind the live page."""
+
     def __init__(self, settings: Settings, token: str) -> None:
         self._settings, self._token = settings, token
 

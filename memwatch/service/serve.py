@@ -9,18 +9,20 @@ from contextlib import suppress
 
 from memwatch.errors import MemwatchError
 from memwatch.recording import layout
-from memwatch.service.address import withdraw
+from memwatch.recording.lock import Lock
+from memwatch.recording.roots import writable_roots
+from memwatch.service.address import service_runs, withdraw
 from memwatch.settings import Settings, load_settings
 
 TICK_SECONDS = 2.0
 
 
 class _AlreadyRunning(MemwatchError):
-    pass
+    """Another service has this node's lock."""
 
 
 class _Terminated(BaseException):
-    pass
+    """SIGTERM has come."""
 
 
 def serve_for_jobs() -> None:
@@ -34,44 +36,49 @@ def serve_for_jobs() -> None:
 
 def serve(settings: Settings, until_idle: bool, on_ready: Callable[[str], None]) -> None:
     lock = _take_lock(settings)
-    from memwatch.service.duties import Duties  # not before: of many that start at once, the losers leave cheaply
+    from memwatch.service.service import Service  # not before: of many that start at once, the losers leave cheaply
 
-    duties = Duties(settings)
+    service = Service(settings)
     try:
         signal.signal(signal.SIGTERM, _terminate)
         if not until_idle:
-            on_ready(duties.listen())
-        while not (until_idle and duties.may_leave()):
+            on_ready(service.listen())
+        while not (until_idle and service.may_leave()):
             if until_idle:
-                duties.try_to_listen()
-            duties.tick()
+                service.try_to_listen()
+            service.tick()
             time.sleep(TICK_SECONDS)
             if not lock.is_in_place():  # its folder was deleted
                 if until_idle:
                     return  # the jobs start another
                 lock, lost = _take_lock(settings), lock
                 lost.release()
-                duties.listen()
+                service.listen()
     except _Terminated:
-        duties.hand_over()
+        service.flush()
     finally:
         if lock.is_in_place():
             withdraw(settings)
         lock.release()
 
 
-def _take_lock(settings: Settings) -> layout.Lock:
-    layout.make_private_folder(layout.node_folder(settings.dir, settings.node))
-    try:
-        lock = layout.Lock(layout.service_lock(settings.dir, settings.node))
-    except (BlockingIOError, PermissionError) as error:
-        if error.filename:  # the file could not be opened; POSIX allows either error for a lock that is held
-            raise
-        raise _AlreadyRunning(
-            f"a service is already running for {settings.dir}; `memwatch status` links to it"
-        ) from None
-    withdraw(settings)  # what a killed service left
-    return lock
+def _take_lock(settings: Settings) -> Lock:
+    running = _AlreadyRunning(f"a service is already running for {settings.dir}; `memwatch status` links to it")
+    if service_runs(settings):  # perhaps with its lock under another root
+        raise running
+    errors = []
+    for root in writable_roots(settings.dir):
+        try:
+            layout.make_private_folder(layout.node_folder(root, settings.node))
+            lock = Lock(layout.service_lock(root, settings.node))
+        except BlockingIOError:
+            raise running from None
+        except OSError as error:
+            errors.append(error)
+        else:
+            withdraw(settings)  # what a killed service left
+            return lock
+    raise errors[0]
 
 
 def _terminate(_number: int, _frame: object) -> None:

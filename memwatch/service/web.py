@@ -20,6 +20,8 @@ from memwatch.settings import DEFAULT_LISTEN, Settings
 
 
 class _Handler(WSGIRequestHandler):
+    """Answers one request."""
+
     timeout = 10  # a scraper that hangs gives its thread back
 
     def log_message(self, format: str, *args: Any) -> None:
@@ -27,6 +29,8 @@ class _Handler(WSGIRequestHandler):
 
 
 class Server(ThreadingMixIn, WSGIServer):
+    """The HTTP server, with a thread for each request."""
+
     daemon_threads = True
     request_queue_size = 64
     scraped_at: float | None = None  # when the last scrape that Prometheus was sent began, on the monotonic clock

@@ -1,11 +1,12 @@
 """The geometry of the page's charts, in percent of the plot from its top left, so that they fit any width."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
-from memwatch.recording.model import Alert, Shape, Span
+from memwatch.recording.model import Alert, Shape, Span, alert_kind
 from memwatch.wording import GIB, KIB, MIB, format_bytes, format_duration, format_inputs
 
 _HOVER_COLUMNS = 32
@@ -16,10 +17,12 @@ _VISIBLE_GROWTH = 0.15
 _LOGARITHMIC_FROM = 30
 _LABELLED_SHAPES = 3
 _CHARACTER_WIDTH = 2.2  # percent of the narrowest plot
-_EVENTS = {"spike": "spike alert", "fragmentation": "fragmentation", "near_oom": "near the limit", "killed": "killed"}
+_LOWEST, _HIGHEST = attrgetter("lowest"), attrgetter("highest")
 
 
 class Mark(NamedTuple):
+    """A dot, a label or an event, at its place in the plot."""
+
     x: float
     y: float  # of an event: its row above the plot
     text: str
@@ -28,6 +31,8 @@ class Mark(NamedTuple):
 
 @dataclass
 class Chart:
+    """Everything that the template needs to draw one chart."""
+
     title: str
     x_title: str
     x_ticks: list[tuple[float, str]]
@@ -40,7 +45,17 @@ class Chart:
     key: dict[str, str] = field(default_factory=dict)  # by style
 
 
+class _Event(NamedTuple):
+    """Something that happened, or is due, at a step."""
+
+    step: float
+    text: str
+    style: str
+
+
 class _Scale:
+    """Maps the values of one axis to percent, and chooses its ticks."""
+
     def __init__(self, low: float, high: float, upward: bool = False, logarithmic: bool = False) -> None:
         self.low, self.high = low, max(high, low + 1)
         self._upward, self._logarithmic = upward, logarithmic
@@ -55,7 +70,8 @@ class _Scale:
 
     def count_ticks(self) -> list[tuple[float, str]]:
         unit, suffix = (1e6, "M") if self.high >= 1e6 else (1e3, "k") if self.high >= 1e4 else (1, "")
-        return [(self(value), f"{value / unit:,.12g}{suffix * bool(value)}") for value in self._round_values(1, 7)]
+        values = self._round_values(1, 7)
+        return [(self(value), f"{value / unit:,.12g}{suffix}" if value else "0") for value in values]
 
     def byte_ticks(self) -> list[tuple[float, str]]:
         if self._logarithmic:
@@ -76,8 +92,8 @@ class _Scale:
 def memory_charts(memory: str, spans: list[Span], limit: int | None, alerts: list[Alert]) -> list[Chart]:
     """`alerts` are this memory's. A span's peak is 0 where it is unknown."""
     leak = next((alert for alert in alerts if alert["kind"] == "leak"), None)
-    first, last, level = spans[0][0], spans[-1][1], spans[-1][4]
-    highest = max(max(span[4:]) for span in spans)
+    first, last, level = spans[0].first_step, spans[-1].last_step, spans[-1].highest
+    highest = max(max(span.highest, span.peak) for span in spans)
     rate, steps_left = _outlook(leak)
     ahead = steps_left if steps_left <= _REACH * (last - first) else (last - first) / 4
     top = max(highest, level + rate * ahead)
@@ -86,10 +102,10 @@ def memory_charts(memory: str, spans: list[Span], limit: int | None, alerts: lis
     y = _Scale(0, 1.08 * max(top, limit if limit and shows_limit else 0), upward=True)
 
     chart = _level_chart(memory, spans, x, y)
-    chart.paths.insert(0, ("held area", f"M{x(first)} 100L{_outline(_along(spans, 3), x, y)}V100"))
+    chart.paths.insert(0, ("held area", f"M{x(first)} 100L{_outline(_along(spans, _LOWEST), x, y)}V100"))
     # Stairs, since a peak may have come at any step of its span.
-    if peaks := "".join([f"V{y(span[5])}H{x(span[1])}" for span in spans if span[5]]):
-        chart.paths[:0] = [("peak area", f"M0 100{peaks}V100"), ("peak line", f"M0 {y(spans[0][5])}{peaks}")]
+    if peaks := "".join([f"V{y(span.peak)}H{x(span.last_step)}" for span in spans if span.peak]):
+        chart.paths[:0] = [("peak area", f"M0 100{peaks}V100"), ("peak line", f"M0 {y(spans[0].peak)}{peaks}")]
         chart.key["peak"] = "peak"
     events = [event for alert in alerts for event in _events(alert)]
     if limit and shows_limit:
@@ -104,15 +120,16 @@ def memory_charts(memory: str, spans: list[Span], limit: int | None, alerts: lis
             chart.paths.append(("forecast line", f"M{outline}"))
         chart.key["forecast"] = "forecast"
         due = f"out of memory in about {format_duration(leak['seconds_to_oom'] or 0)}"
-        events.append((last + ahead, due, "due") if ahead == steps_left else (x.high, f"{due} →", "beyond"))
+        in_reach = ahead == steps_left
+        events.append(_Event(last + ahead, due, "due") if in_reach else _Event(x.high, f"{due} →", "beyond"))
     chart.events = _in_rows(Mark(x(step), 0, text, style) for step, text, style in sorted(events))
 
-    since = [span for span in spans if leak and span[1] >= (leak["onset_step"] or 0)]
-    if not leak or not since or since[-1][3] - since[0][3] >= _VISIBLE_GROWTH * y.high:
+    since = [span for span in spans if leak and span.last_step >= (leak["onset_step"] or 0)]
+    if not leak or not since or since[-1].lowest - since[0].lowest >= _VISIBLE_GROWTH * y.high:
         return [chart]
     # Warm-up would take most of the height.
-    settled = [span for span in spans if span[1] >= min(since[0][1], first + (last - first) / 20)]
-    low, high = min(span[3] for span in settled), max(span[4] for span in settled)
+    settled = [span for span in spans if span.last_step >= min(since[0].last_step, first + (last - first) / 20)]
+    low, high = min(span.lowest for span in settled), max(span.highest for span in settled)
     margin = max((high - low) / 12, KIB)
     y = _Scale(max(0, low - margin), high + margin, upward=True)
     magnified = _level_chart(f"{memory}, magnified", settled, x, y)
@@ -120,7 +137,7 @@ def memory_charts(memory: str, spans: list[Span], limit: int | None, alerts: lis
     return [chart, magnified]
 
 
-def shape_chart(shapes: list[Shape], alerts: list[Alert]) -> Chart | None:
+def shape_chart(shapes: Sequence[Shape], alerts: list[Alert]) -> Chart | None:
     """None unless there are shapes to compare."""
     shapes = [shape for shape in shapes if shape["peak_bytes"] is not None]
     too_big = [alert["inputs"] for alert in alerts if alert["variant"] == "oom" and alert["inputs"]]
@@ -132,7 +149,7 @@ def shape_chart(shapes: list[Shape], alerts: list[Alert]) -> Chart | None:
     x, least = _Scale(max(0, min(sizes) - margin), max(sizes) + margin), max(min(peaks), 64 * KIB)
     logarithmic = max(peaks) > _LOGARITHMIC_FROM * least
     y = _Scale(least / 2, max(peaks) * 2, True, True) if logarithmic else _Scale(0, max(peaks) * 1.15, upward=True)
-    title = "above the step's start" + ", log scale" * logarithmic
+    title = "above the step's start, log scale" if logarithmic else "above the step's start"
     chart = Chart(title, x_title, x.count_ticks(), y.byte_ticks())
     for failed, size in zip(too_big, sizes, strict=False):
         chart.dots.append(Mark(x(size), 0, f"{format_inputs(failed)} ran out of memory", "cliff"))
@@ -167,22 +184,22 @@ def _shape_axis(all_inputs: list[list[list[int]]]) -> tuple[str, list[int]]:
 
 def _level_chart(title: str, spans: list[Span], x: _Scale, y: _Scale) -> Chart:
     chart = Chart(title, "step", x.count_ticks(), y.byte_ticks(), key={"held": "held between steps"})
-    chart.paths = [("held band", f"M{_outline([*_along(spans, 4), *reversed(_along(spans, 3))], x, y)}Z")]
+    chart.paths = [("held band", f"M{_outline([*_along(spans, _HIGHEST), *reversed(_along(spans, _LOWEST))], x, y)}Z")]
     each = math.ceil(len(spans) / _HOVER_COLUMNS)
     for start in range(0, len(spans), each):
         group = spans[start : start + each]
-        first, last = group[0][0], group[-1][1]
-        low, high = format_bytes(min(span[3] for span in group)), format_bytes(max(span[4] for span in group))
+        first, last = group[0].first_step, group[-1].last_step
+        low, high = format_bytes(min(span.lowest for span in group)), format_bytes(max(span.highest for span in group))
         steps = f"step {last:,}" if first == last else f"steps {first:,} to {last:,}"
-        held, peak = low if low == high else f"{low} to {high}", max(span[5] for span in group)
-        tooltip = f"{steps}\nheld {held}" + f"\npeak {format_bytes(peak)}" * bool(peak)
-        left = x(spans[start - 1][1] if start else first)
+        held, peak = low if low == high else f"{low} to {high}", max(span.peak for span in group)
+        tooltip = f"{steps}\nheld {held}" + (f"\npeak {format_bytes(peak)}" if peak else "")
+        left = x(spans[start - 1].last_step if start else first)
         chart.columns.append((left, round(x(last) - left, 2), tooltip))
     return chart
 
 
-def _along(spans: list[Span], position: int) -> list[tuple[float, float]]:
-    return [(spans[0][0], spans[0][position]), *((span[1], span[position]) for span in spans)]
+def _along(spans: list[Span], level: Callable[[Span], int]) -> list[tuple[float, float]]:
+    return [(spans[0].first_step, level(spans[0])), *((span.last_step, level(span)) for span in spans)]
 
 
 def _outline(points: Iterable[tuple[float, float]], x: _Scale, y: _Scale) -> str:
@@ -196,14 +213,16 @@ def _outlook(leak: Alert | None) -> tuple[int, int]:
     return leak["bytes_per_step"] or 0, leak["steps_to_oom"] or 0
 
 
-def _events(alert: Alert) -> list[tuple[float, str, str]]:
+def _events(alert: Alert) -> list[_Event]:
+    kind = alert_kind(alert["kind"])
     if alert["kind"] == "leak":
         onset = alert["onset_step"] or alert["fired_step"]
-        ended = [] if alert["resolved_step"] is None else [(alert["resolved_step"], "leak resolved", "info")]
-        return [(onset, f"leak from step {onset:,}", "onset"), *ended]
+        ended = [] if alert["resolved_step"] is None else [_Event(alert["resolved_step"], "leak resolved", "info")]
+        return [_Event(onset, f"{kind.chart_label} from step {onset:,}", "onset"), *ended]
     if alert["kind"] == "oom":
-        return [(alert["post_mortem"]["step"] if alert["post_mortem"] else alert["fired_step"], "out of memory", "due")]
-    return [(alert["fired_step"], _EVENTS[alert["kind"]], "info")]
+        step = alert["post_mortem"]["step"] if alert["post_mortem"] else alert["fired_step"]
+        return [_Event(step, kind.chart_label, "due")]
+    return [_Event(alert["fired_step"], kind.chart_label, "info")]
 
 
 def _in_rows(events: Iterable[Mark]) -> list[Mark]:
@@ -211,7 +230,7 @@ def _in_rows(events: Iterable[Mark]) -> list[Mark]:
     placed: list[tuple[float, float, Mark]] = []
     for event in events:
         width = len(event.text) * _CHARACTER_WIDTH
-        left = event.x - width * (event.x > 50)
+        left = event.x - width if event.x > 50 else event.x
         taken = {other.y for start, end, other in placed if start < left + width and left < end}
         placed.append((left, left + width, event._replace(y=min(set(range(len(placed) + 1)) - taken))))
     return [event for _, _, event in placed]

@@ -18,7 +18,7 @@ def describe_convolution(row: Convolution) -> str:
     layer = row["module"] or f"the convolution with weight {format_shape(row['weight'])}"
     layer = f"layer {layer}" if layer[0].isdigit() else layer
     # Only cuDNN's log tells the two gradients apart.
-    direction = _PASSES[row["pass"]] if row["engine"] is not None else row["pass"].partition("_")[0]
+    direction = _PASSES.get(row["pass"], row["pass"]) if row["engine"] is not None else row["pass"].partition("_")[0]
     size = row["workspace_bytes"]
     took = "ran" if size is None else f"took a {format_bytes(size)} workspace"
     change = "" if row["previous_engine"] is None else f", after a change from engine {row['previous_engine']}"

@@ -16,7 +16,7 @@ import jinja2
 from memwatch import wording
 from memwatch.errors import MemwatchError
 from memwatch.recording import reader
-from memwatch.recording.model import SEVERITIES, Alert, History, Process, Span
+from memwatch.recording.model import Alert, History, Process, Span, alert_kind, severity_rank
 from memwatch.views import alert_text, charts
 from memwatch.views.convolution import describe_algorithm
 from memwatch.views.overview import RunSummary, newest_attempts, summarise
@@ -56,16 +56,12 @@ def notebook_frame(processes: dict[Path, Process], own: Path) -> str:
 
 
 def live_page(run: Path, node: str, chosen: str | None, link: Link) -> str:
-    """`chosen` names the folder of the process to show in full. Only that one's tables are read."""
-    processes, errors = reader.read_what_opens(run, node, tables=False)
+    """`chosen` names the folder of the process to show in full."""
+    processes, errors = reader.read_what_opens(run, node)
     if not processes:
         raise MemwatchError(errors[0] if errors else "No run of this name is recorded.")
     cards = _cards(processes)
     focus = next((folder for folder in processes if folder.name == chosen), None) or _most_urgent(processes, cards)
-    try:
-        processes[focus] = reader.read_process(focus, node)
-    except MemwatchError as error:
-        errors.append(str(error))
     return _run_page(processes, cards, focus, errors=errors, link=link, script=LIVE_SCRIPT)
 
 
@@ -77,9 +73,9 @@ def list_page(runs: list[RunSummary], errors: list[str], link: Link) -> str:
 def content_policy(script: str | None) -> str:
     """Allows the page's own style and script. Nothing may be loaded, except the live page by itself."""
     policy = f"default-src 'none'; base-uri 'none'; form-action 'none'; img-src data:; style-src {_hash('page.css')}"
-    return (
-        policy + (f"; script-src {_hash(script)}" if script else "") + "; connect-src 'self'" * (script == LIVE_SCRIPT)
-    )
+    if script:
+        policy += f"; script-src {_hash(script)}"
+    return f"{policy}; connect-src 'self'" if script == LIVE_SCRIPT else policy
 
 
 def _run_page(
@@ -122,15 +118,15 @@ def _cards(processes: dict[Path, Process]) -> list[_Card]:
 
 
 def _urgency(card: _Card) -> tuple[int, float]:
-    seconds = 0 if card.alert["kind"] in ("oom", "killed") else card.alert["seconds_to_oom"]
-    return -SEVERITIES.index(card.alert["severity"]), float("inf") if seconds is None else seconds
+    seconds = 0 if alert_kind(card.alert["kind"]).is_event else card.alert["seconds_to_oom"]
+    return -severity_rank(card.alert["severity"]), float("inf") if seconds is None else seconds
 
 
 def _format_ranks(ranks: Iterable[int]) -> str:
     ordered = sorted(set(ranks))
     runs = ([rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]))
     listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"rank{'s' * (len(ordered) > 1)} {listed}"
+    return f"ranks {listed}" if len(ordered) > 1 else f"rank {listed}"
 
 
 def _memory_charts(folder: Path, process: Process, errors: list[str]) -> list[charts.Chart]:
@@ -141,7 +137,7 @@ def _memory_charts(folder: Path, process: Process, errors: list[str]) -> list[ch
     return [
         chart
         for memory in sorted(history, key=lambda memory: (not alerts[memory], memory))
-        if history[memory] and history[memory][0][0] < history[memory][-1][1]
+        if history[memory] and history[memory][0].first_step < history[memory][-1].last_step
         for chart in charts.memory_charts(memory, history[memory], limits.get(memory), alerts[memory])
     ]
 
@@ -153,11 +149,13 @@ def _history(folder: Path, process: Process, errors: list[str]) -> History:
     except MemwatchError as error:
         stored = {}
         errors.append(str(error))
-    history = {memory: [span for span in spans if span[0] <= process["steps"]] for memory, spans in stored.items()}
+    history = {
+        memory: [span for span in spans if span.first_step <= process["steps"]] for memory, spans in stored.items()
+    }
     spans = history.setdefault(process["devices"][0]["name"] if process["devices"] else "host", [])
     for step in process["recent_steps"]:
         number, level = step["step"], step["level_bytes"]
-        if level is not None and (not spans or number > spans[-1][1]):
+        if level is not None and (not spans or number > spans[-1].last_step):
             spans.append(Span(number, number, step["time"], level, level, step["peak_bytes"] or 0))
     return history
 
@@ -186,10 +184,10 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters |= {
         "bytes": lambda count: "-" if count is None else wording.format_bytes(count),
-        "grouped": "{:,}".format,
+        "grouped": lambda count: "-" if count is None else f"{count:,}",
         "duration": wording.format_duration,
         "ago": lambda then: f"{wording.format_duration(max(0, time.time() - then))} ago",
-        "date": lambda then: time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(then)),
+        "date": lambda then: time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(min(max(0, then), 1 << 33))),
         "shape": wording.format_shape,
         "inputs": wording.format_inputs,
         "algorithm": describe_algorithm,

@@ -13,12 +13,55 @@ from memwatch.recording.model import Process
 from memwatch.settings import Settings
 
 REPORT_FORMAT = 1
-_INTERNAL = ("format", "id", "run", "launch", "delivery", "ring_file", "kill_counter")
+
+_Keys = dict[str, "_Keys | None"]  # for a key that holds records, their public keys in turn
+
+
+def _keys(plain: str, **records: _Keys) -> _Keys:
+    return {**dict.fromkeys(plain.split()), **records}
+
+
+# All that is public. A key that is added to the model stays private until it is listed here.
+_STEP = _keys("step time inputs level_bytes peak_bytes")
+_CONVOLUTION = _keys(
+    "pass input weight module memory backend engine notes workspace_bytes observed_step previous_engine"
+)
+_POST_MORTEM = _keys(
+    "fatal cause step phase requested_bytes free_bytes breakdown snapshot_file",
+    holders=_keys("holder bytes"),
+    last_steps=_STEP,
+)
+_ALERT = _keys(
+    "kind memory variant severity worst_severity fired_step fired_at resolved_step resolved_at expires_at summary "
+    "cause advice bytes_per_step onset_step steps_to_oom seconds_to_oom holder inputs",
+    lines=_keys("file line code"),
+    convolution=_CONVOLUTION,
+    post_mortem=_POST_MORTEM,
+)
+_PROCESS = _keys(
+    "node rank attempt pid started_at updated_at status steps evaluation_steps step_seconds distinct_shapes degraded",
+    in_flight=_keys("step phase inputs"),
+    recent_steps=_STEP,
+    devices=_keys(
+        "name uuid allocated_bytes reserved_bytes peak_bytes limit_bytes total_bytes free_bytes outside_torch_bytes "
+        "other_processes_bytes fragmentation_ratio retries ooms breakdown phase_peaks"
+    ),
+    host=_keys("rss_bytes peak_bytes pinned_bytes workers workers_bytes used_bytes limit_bytes breakdown"),
+    shapes=_keys("inputs evaluation memory steps peak_bytes spike cliff"),
+    convolutions=_CONVOLUTION,
+    alerts=_ALERT,
+)
 
 
 def run_report(run: str | None, processes: Iterable[Process]) -> dict[str, Any]:
-    public = [{key: value for key, value in process.items() if key not in _INTERNAL} for process in processes]
-    return {"format": REPORT_FORMAT, "run": run, "processes": public}
+    return {"format": REPORT_FORMAT, "run": run, "processes": _public(processes, _PROCESS)}
+
+
+def _public(value: Any, keys: _Keys) -> Any:
+    """Of a record, a list of records, or None."""
+    if not isinstance(value, dict):
+        return None if value is None else [_public(record, keys) for record in value]
+    return {key: _public(item, inner) if (inner := keys[key]) else item for key, item in value.items() if key in keys}
 
 
 def json_text(report: object) -> str:
@@ -47,7 +90,7 @@ def own_report(own: Process, settings: Settings) -> dict[str, Any]:
     processes, _ = reader.read_what_opens(run, settings.node)
     # Before its first write it has no folder, and the one for its rank may be an earlier attempt's.
     folder = next((folder for folder, process in processes.items() if process["id"] == own["id"]), run / own["id"])
-    processes = reader.in_order(processes | {folder: json.loads(json.dumps(own))})
+    processes = reader.in_order(processes | {folder: json.loads(json.dumps(own, default=list))})
     report = Report(run_report(own["run"], processes.values()))
     report.drawn_from = processes, folder
     return report

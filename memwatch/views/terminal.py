@@ -1,6 +1,8 @@
 """`memwatch status` and `memwatch report` in a terminal."""
 
+import io
 import re
+import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -130,14 +132,16 @@ def _breakdown(process: Process) -> Table:
 def _shapes(process: Process) -> Table:
     rows = [
         (
-            format_inputs(shape["inputs"]) + " (evaluation)" * shape["evaluation"],
+            format_inputs(shape["inputs"]) + (" (evaluation)" if shape["evaluation"] else ""),
             f"{shape['steps']:,}",
             _size(shape["peak_bytes"]),
             _text("cliff" if shape["cliff"] else "spike" if shape["spike"] else "", "yellow"),
         )
         for shape in process["shapes"][:_MOST_ROWS]
     ]
-    which = f"dearest {_MOST_ROWS} of {process['distinct_shapes']:,} inputs" if len(rows) == _MOST_ROWS else "input"
+    which = (
+        f"input (top {_MOST_ROWS} of {process['distinct_shapes']:,} by peak)" if len(rows) == _MOST_ROWS else "input"
+    )
     return _table((which, ">steps", ">needs", ""), rows)
 
 
@@ -157,6 +161,8 @@ def _convolutions(process: Process) -> Table:
 
 
 def _console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names may not be ASCII where the locale is
+        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(highlight=False, markup=False, emoji=False)
     console.width = console.width if console.is_terminal else _WIDTH_IN_A_PIPE
     return console
@@ -178,11 +184,12 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _coloured(word: str) -> Text:
-    return Text(word, _COLOURS.get(word, ""))
+    return _text(word, _COLOURS.get(word, ""))
 
 
 def _alert_kinds(alerts: Iterable[tuple[str, str]]) -> Text:
-    return Text(", ").join(Text(f"{kind} ({severity})", _COLOURS[severity]) for kind, severity in dict.fromkeys(alerts))
+    distinct = dict.fromkeys(alerts)
+    return Text(", ").join(_text(f"{kind} ({severity})", _COLOURS.get(severity, "")) for kind, severity in distinct)
 
 
 def _size(count: int | None) -> str:

@@ -213,11 +213,13 @@ def test_a_process_on_another_node_is_running_while_it_keeps_writing(tmp_path):
 def test_pruning_removes_the_oldest_finished_runs_only(tmp_path):
     writers = {name: Writer(tmp_path, running(run=name)) for name in ("live", "oldest", "old", "today")}
     for days, (name, writer) in zip((9, 8, 7, 0), writers.items(), strict=True):
-        for file in writer.folder.iterdir():
-            os.utime(file, (time.time() - days * 86400,) * 2)
         if name != "live":
             writer.close()
-    prune(tmp_path, "gpu-07", int(3.5 * (writers["old"].folder / layout.PROCESS_FILE).stat().st_size))
+        for file in writer.folder.iterdir():
+            os.utime(file, (time.time() - days * 86400,) * 2)
+    old = writers["old"].folder
+    on_disk = 512 * sum(path.stat().st_blocks for path in (old.parent, old, *old.iterdir()))
+    prune(tmp_path, "gpu-07", int(3.5 * on_disk))
     assert {run.name for run in (tmp_path / "runs").iterdir()} == {"live", "old", "today"}
     assert {link.resolve().parent.name for link in tmp_path.glob("nodes/*/watched/*")} == {"live", "today"}
     writers["live"].close()

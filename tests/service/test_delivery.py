@@ -78,7 +78,7 @@ def test_a_kill_is_told_with_the_step_in_flight_and_a_clean_end_is_not(rig):
     assert "step 512 (backward, input 16x4096)" in killed["annotations"]["summary"]
     active = {alert["labels"]["kind"]: alert for alert in manager.active() if alert["labels"]["run"] == "train"}
     assert len(manager.active()) == len(active) == 2
-    assert "nothing was mended" in active["leak"]["annotations"]["description"]
+    assert "nothing was fixed" in active["leak"]["annotations"]["description"]
     assert seconds_left(active["leak"]) > 300 < seconds_left(active["killed"])
     assert not manager.webhook.alerts("resolved")
 

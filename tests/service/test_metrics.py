@@ -56,7 +56,7 @@ def test_readings_are_exported_in_base_units(exporter):
     assert metrics["alert_firing"] == [(memory | {"kind": "leak", "severity": "warning"}, 1)]
 
 
-def test_the_dearest_shapes_and_convolutions_keep_their_series(exporter):
+def test_the_largest_shapes_and_convolutions_keep_their_series(exporter):
     exporter.record(a_process())
     metrics = exporter.metrics()
     shapes = [(labels["shape"], value) for labels, value in metrics["shape_peak_bytes"]]
@@ -74,7 +74,7 @@ def test_an_unknown_value_is_absent_not_zero(exporter):
     assert metrics["workers"] == [(OWN, 0)]
 
 
-def test_readings_are_fresh_though_a_tick_skimmed_the_snapshot_first(exporter):
+def test_readings_are_fresh_though_a_tick_read_the_snapshot_first(exporter):
     process = exporter.record(a_process())
     exporter.metrics()
     exporter.writers[0].write(process | {"steps": 900, "alerts": [an_alert()]})
@@ -109,7 +109,7 @@ def test_users_text_stays_text_and_makes_no_series_twice(exporter):
         row |= {"module": "m" * 300 + str(row["workspace_bytes"]), "input": [1]}
     exporter.record(process)
     metrics = exporter.metrics()
-    assert metrics["running"][0][0]["run"] == name.replace("\udc80", "?")
+    assert metrics["running"][0][0]["run"] == name.replace("\udc80", "\ufffd")
     assert [(labels["module"], value) for labels, value in metrics["conv_workspace_bytes"]] == [("m" * 200, 200 * MIB)]
     assert [labels["severity"] for labels, _ in metrics["alert_firing"]] == ["warning"]
 

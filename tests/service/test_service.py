@@ -57,7 +57,7 @@ def test_a_job_s_service_stays_for_live_jobs_and_owed_alerts_and_then_leaves(rig
     target = rig.serve(Webhook())
     target.status = 500
     job = rig.job(urls=[target.url])
-    service = rig.service(by_a_job=True, duties__LINGER_SECONDS=0.5)
+    service = rig.service(by_a_job=True, service__LINGER_SECONDS=0.5)
     assert service.url
     time.sleep(1)
     job.finish(alerts=[an_alert()])
@@ -76,11 +76,11 @@ def test_a_job_s_service_leaves_when_its_folder_is_deleted(rig, tmp_path):
     assert service.process.wait(60) == 0
 
 
-def test_a_job_s_service_makes_way_for_a_job_of_a_newer_version(rig):
+def test_a_job_s_service_makes_way_for_a_newer_job_that_it_cannot_read_at_all(rig):
     rig.job()
-    service = rig.service(by_a_job=True, duties__LINGER_SECONDS=0.5)
+    service = rig.service(by_a_job=True, service__LINGER_SECONDS=0.5)
     assert statuses(service.metrics()) == {("train", "running")}
-    rig.job(run="newer", format=2)
+    (rig.job(run="newer").folder / "process.json").write_text('{"format": 2, "everything": "renamed"}')
     assert service.process.wait(60) == 0
     assert "format 2 is newer" in service.log.read_text()
 
@@ -132,7 +132,7 @@ def test_bad_recordings_are_skipped_counted_and_logged_once(rig):
         "foreign": b'{"format": 1, "hello": "world"}',
         "binary": bytes(range(256)),
         "deep": b"[" * 100_000,
-        "newer": whole.replace(b'"format":1', b'"format":2'),
+        "newer": b'{"format": 2}',
     }
     service = rig.service()
     for name, content in contents.items():
@@ -176,7 +176,7 @@ def test_scrapers_that_hang_hold_up_no_scrape_and_no_alert(rig):
 
 def test_a_stopped_service_waits_for_prometheus_to_see_how_the_job_ended(rig):
     job = rig.job()
-    service = rig.service(duties___LAST_SCRAPE_SECONDS=600)
+    service = rig.service(service___LAST_SCRAPE_SECONDS=600)
     url = f"{service.url}/metrics"
     client.get(url, headers=AS_PROMETHEUS)
     job.finish()

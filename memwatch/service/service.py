@@ -1,4 +1,4 @@
-"""What the service does: answer HTTP, notice kills, deliver alerts, and leave nothing untold when it goes."""
+"""What the service does: answer HTTP, notice kills, deliver alerts, and leave none undelivered when it goes."""
 
 import logging
 import secrets
@@ -25,14 +25,16 @@ _DYING_SECONDS = 0.5  # the signal that stops the service may be ending its jobs
 logger = logging.getLogger("memwatch")
 
 
-class Duties:
+class Service:
+    """The node's HTTP server, kill detection and alert delivery, driven by `tick`."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings, self._token = settings, secrets.token_urlsafe(24)
         self._node, self._notifier = Node(settings.dir, settings.node), Notifier()
         self._server: Server | None = None
-        self._born = self._last_tick = self._last_busy = self._last_ending = time.monotonic()
+        self._started_at = self._last_tick = self._last_busy = self._last_ending = time.monotonic()
         self._ended: set[Path] = set()
-        self._owes = self._logged = False
+        self._has_undelivered = self._logged = False
 
     def listen(self) -> str:
         """Publishes the address and returns it."""
@@ -51,30 +53,30 @@ class Duties:
                 logger.warning("%s; trying again, and delivering alerts meanwhile", error)
 
     def tick(self) -> None:
-        everyone, self._last_tick = self._node.refresh(), time.monotonic()
-        self._notifier.send(everyone)
-        ended = [watched for watched in everyone if watched.process["status"] != "running"]
-        self._owes = False
+        processes, self._last_tick = self._node.refresh(), time.monotonic()
+        self._notifier.send(processes)
+        ended = [watched for watched in processes if watched.process["status"] != "running"]
+        self._has_undelivered = False
         for watched in ended:
-            if self._notifier.owes(watched):
-                self._owes = True
+            if self._notifier.has_undelivered(watched):
+                self._has_undelivered = True
             elif time.time() - watched.process["updated_at"] > EVENT_SECONDS and watched.folder in self._ended:
-                self._node.forget(watched.process["id"])
+                self._node.forget(watched.folder)
         before, self._ended = self._ended, {watched.folder for watched in ended}
         if self._ended - before:
             self._last_ending = self._last_tick
-        if len(ended) < len(everyone):
+        if len(ended) < len(processes):
             self._last_busy = self._last_tick
 
     def may_leave(self) -> bool:
-        """It also makes way for a job of a newer memwatch, which then starts a service that can read it."""
-        if self._node.has_live_strangers():
-            return self._last_tick - self._born > LINGER_SECONDS
+        """It also makes way for a job whose recording it cannot read at all, which then starts a service that can."""
+        if self._node.has_unreadable_live_process():
+            return self._last_tick - self._started_at > LINGER_SECONDS
         idle_seconds = self._last_tick - max(self._last_busy, self._last_ending)
-        return idle_seconds > (LONGEST_LINGER_SECONDS if self._owes else LINGER_SECONDS)
+        return idle_seconds > (LONGEST_LINGER_SECONDS if self._has_undelivered else LINGER_SECONDS)
 
-    def hand_over(self) -> None:
-        """A sidecar is stopped the moment that its job dies, so that death must go out now, by both roads."""
+    def flush(self) -> None:
+        """A sidecar is stopped the moment that its job dies, so that death must go out now, by post and scrape."""
         if any(watched.process["status"] == "running" for watched in self._node.refresh()):
             time.sleep(_DYING_SECONDS)
             self._node.refresh()
