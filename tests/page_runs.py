@@ -11,7 +11,7 @@ from jobs import wait_for
 from playwright.sync_api import sync_playwright
 
 from memwatch.recording.history import Trace
-from memwatch.recording.model import FORMAT, MOST_CONVOLUTIONS, MOST_SHAPES, new_alert
+from memwatch.recording.model import FORMAT, MOST_CONVOLUTIONS, MOST_SHAPES, Span, new_alert
 from memwatch.recording.writer import Writer
 from memwatch.service.address import page_link
 from memwatch.settings import load_settings
@@ -47,7 +47,7 @@ def trace(steps, onset=0, rate=0):
     history = Trace()
     for step in range(1, steps + 1):
         level = 10 * GIB + rate * max(0, step - onset) + step * 7919 % 13 * MIB
-        history.add((step, step, step / 10, level, level, level + 4 * GIB - step * 104729 % 31 * MIB))
+        history.add(Span(step, step, step / 10, level, level, level + 4 * GIB - step * 104729 % 31 * MIB))
     return history.spans
 
 

@@ -111,7 +111,7 @@ def write_bytes(path: Path, content: bytes) -> None:
         finally:
             file.close()
         os.replace(draft, path)
-    except OSError:
+    except BaseException:
         draft.unlink(missing_ok=True)
         raise
 

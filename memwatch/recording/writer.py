@@ -35,7 +35,7 @@ class Writer:
             layout.make_private_folder(watched)
             ownership.remove_link(self._link)
             self._link.symlink_to(os.path.relpath(self.folder, watched))
-        except OSError:
+        except BaseException:
             self.discard()
             raise
 

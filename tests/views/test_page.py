@@ -15,7 +15,7 @@ from page_runs import LIMIT, chromium, convolution, leak, process, record, servi
 from playwright.sync_api import expect
 
 from memwatch.recording import layout
-from memwatch.recording.model import new_alert
+from memwatch.recording.model import Span, new_alert
 from memwatch.settings import load_settings
 from memwatch.views import charts
 from memwatch.views.report import own_report
@@ -286,7 +286,7 @@ counts = st.integers(0, 10**10)
 )
 def test_any_figures_stay_inside_the_plot(readings, limit, figures, costs):
     spans = [(step, step, 0.0, *sorted(levels)) for step, *levels in sorted(readings)]
-    drawn = charts.memory_charts("cuda:0", spans, limit, [leak(*figures)])
+    drawn = charts.memory_charts("cuda:0", list(map(Span._make, spans)), limit, [leak(*figures)])
     drawn += filter(None, [charts.shape_chart([shape(1, peak) | {"inputs": inputs} for inputs, peak in costs], [])])
     for chart in drawn:
         positions = [float(number) for _, outline in chart.paths for number in re.findall(r"[^MLHVZ ]+", outline)]
