@@ -217,7 +217,7 @@ def shapes():
     return [
         ranking(
             "Which inputs need the most memory?",
-            "What a step needs above its starting level. Each rank reports its ten dearest shapes.",
+            "What a step needs above its starting level. Each rank reports its ten shapes with the highest peaks.",
             "bytes",
             "{{shape}} ({{mode}}, {{memory}})",
             top(highest("shape_peak_bytes", "shape, mode, memory")),
@@ -225,20 +225,20 @@ def shapes():
             width=24,
         ),
         chart(
-            "When did each dear shape appear?",
+            "When did each high-peak shape appear?",
             "A line that starts far above the others is a spike. One that jumps may be a new choice of engine.",
             "bytes",
             {"{{shape}} {{mode}}": f"topk(10, {highest('shape_peak_bytes', 'shape, mode')})"},
         ),
         chart(
             "How often do they occur?",
-            "Steps a second with each of the dearest shapes.",
+            "Steps a second with each of the shapes with the highest peaks.",
             "ops",
             {"{{shape}}": f"topk(10, sum by (shape) (rate({metric('shape_steps_total')}[$__rate_interval])))"},
         ),
         ranking(
             "Which convolutions take the largest workspace?",
-            "Transient memory, with the engine that was chosen. Each rank reports its ten dearest convolutions.",
+            "Transient memory, with the engine that was chosen. Each rank reports its ten largest workspaces.",
             "bytes",
             "{{module}} {{pass}} on {{shape}}: {{backend}} engine {{engine}} {{notes}}",
             top(highest("conv_workspace_bytes", "module, pass, shape, backend, engine, notes")),

@@ -74,7 +74,7 @@ def a_process(run="train", rank=0, urls=(), auth_file=None, ca_file=None, **fiel
 class StandIn:
     def __init__(self, start_service=False, wait=True, **fields):
         self._child = subprocess.Popen(
-            [sys.executable, __file__, *["--start-service"] * start_service],
+            [sys.executable, __file__, *(["--start-service"] if start_service else [])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

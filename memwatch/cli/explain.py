@@ -42,8 +42,8 @@ def explain(
     from rich.console import Console
 
     from memwatch.planning.explain import explain_target
+    from memwatch.planning.explanation_text import render_explanation
     from memwatch.planning.targets import load_factory, parse_inputs
-    from memwatch.views.explanation import render_explanation
 
     calls = parse_inputs(inputs)
     with redirect_stdout(sys.stderr):  # What the model prints must not land in the JSON.

@@ -24,7 +24,7 @@ def sweep(
     from rich.console import Console
 
     from memwatch.planning.sweep import sweep as run_sweep
-    from memwatch.views.sweep import render_sweep
+    from memwatch.planning.sweep_text import render_sweep
 
     result = run_sweep(target, *inputs, device=device, no_grad=no_grad, remedies=remedies, largest_batch=largest_batch)
     if as_json:

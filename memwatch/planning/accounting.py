@@ -1,4 +1,4 @@
-"""Runs one step of a model's twin and says what the device would hold during it."""
+"""Runs one step of a model's meta copy and says what the device would hold during it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -13,19 +13,21 @@ from torch import nn
 from memwatch.errors import MemwatchError
 from memwatch.planning.autocast import cuda_semantics
 from memwatch.planning.ledger import Ledger
+from memwatch.planning.meta_copy import MetaCopy
 from memwatch.planning.meta_device import DependsOnData, MetaDevice
 from memwatch.planning.targets import describe_failure, failure_place
-from memwatch.planning.twin import Twin
 from memwatch.torch_private.dispatch import step_unnoticed
 from memwatch.user_code import is_user_file
 
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
-# Changes the twin before it runs, and may return a context for the run.
+# Changes the meta copy before it runs, and may return a context for the run.
 Change = Callable[[nn.Module, Ledger], AbstractContextManager[Any] | None]
 
 
 @dataclass(frozen=True)
 class Step:
+    """A training or inference step to account for."""
+
     device: MetaDevice
     model: nn.Module
     args: tuple[Any, ...]
@@ -42,6 +44,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Account:
+    """What the device would hold during one step."""
+
     ledger: Ledger
     levels: list[int]
     after_forward: int
@@ -88,14 +92,14 @@ def failures_explained() -> Iterator[None]:
 
 def account(step: Step) -> Account:
     with failures_explained(), torch.inference_mode(False), torch.set_grad_enabled(step.grad):
-        return _account(step, Twin(step.model, step.device.values))
+        return _account(step, MetaCopy(step.model, step.device.values))
 
 
-def _account(step: Step, twin: Twin) -> Account:
-    ledger, batch, model = Ledger(), _Batch(step), twin.model
-    ledger.label([each for each in twin.tensors.values() if not nn.parameter.is_lazy(each)], "buffers")
-    with step.device.running(ledger.observe, twin.tensors):
-        (args, kwargs), inputs = twin.inputs([step.args, dict(step.kwargs)], batch.resize)
+def _account(step: Step, meta_copy: MetaCopy) -> Account:
+    ledger, batch, model = Ledger(), _Batch(step), meta_copy.model
+    ledger.label([each for each in meta_copy.tensors.values() if not nn.parameter.is_lazy(each)], "buffers")
+    with step.device.running(ledger.observe, meta_copy.tensors):
+        (args, kwargs), inputs = meta_copy.inputs([step.args, dict(step.kwargs)], batch.resize)
         context = step.change(model, ledger) if step.change else None
         ledger.watch(model)
         with cuda_semantics(), context or nullcontext():
@@ -122,7 +126,7 @@ def _account(step: Step, twin: Twin) -> Account:
     if step.optimizer is not None and any(each.grad is not None for each in model.parameters()):
         ledger.phase = "optimizer"
         with step.device.updating(ledger.observe):
-            _step_optimizer(step.optimizer, twin, ledger)
+            _step_optimizer(step.optimizer, meta_copy, ledger)
     ledger.close()
     levels = ledger.levels(with_rounding=True)
     shapes = [list(each.shape) for each in inputs]
@@ -162,11 +166,11 @@ def _outputs(output: Any) -> list[torch.Tensor]:
     return [output] if isinstance(output, torch.Tensor) else []
 
 
-def _step_optimizer(given: torch.optim.Optimizer | OptimizerFactory, twin: Twin, ledger: Ledger) -> None:
+def _step_optimizer(given: torch.optim.Optimizer | OptimizerFactory, meta_copy: MetaCopy, ledger: Ledger) -> None:
     if isinstance(given, torch.optim.Optimizer):
-        optimizer = twin.optimizer(given)
+        optimizer = meta_copy.optimizer(given)
     else:
-        optimizer = given([each for each in twin.model.parameters() if each.requires_grad])
+        optimizer = given([each for each in meta_copy.model.parameters() if each.requires_grad])
     fused = any(group.get("fused") for group in optimizer.param_groups)
     for group in optimizer.param_groups:
         if group.get("foreach", False) is None:  # CUDA's default, which takes temporaries for all tensors at once.

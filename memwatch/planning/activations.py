@@ -18,11 +18,15 @@ _ACTIVATIONS = _RISING | {"silu", "mish", "hardswish"}
 
 
 class Site(NamedTuple):
+    """A place where an activation function is called."""
+
     layer: str
     place: tuple[str, int]
 
 
 class _Call(NamedTuple):
+    """One call of an activation function."""
+
     site: Site
     name: str
     source: Block
@@ -32,6 +36,8 @@ class _Call(NamedTuple):
 
 
 class _ActivationMode(TorchFunctionMode):
+    """Intercepts activation functions and max pooling, for a subclass to change."""
+
     def __init__(self, ledger: Ledger, sites: Collection[Site] = ()) -> None:
         super().__init__()
         self.ledger, self.sites = ledger, sites
@@ -58,7 +64,7 @@ class ActivationSurvey:
         self.calls: list[_Call] = []
 
     def __call__(self, model: nn.Module, ledger: Ledger) -> TorchFunctionMode:
-        return _Noting(ledger, self.calls)
+        return _CallRecorder(ledger, self.calls)
 
     def overwritable(self) -> list[Site]:
         """Where nothing else needs the activation's input: no later operator, no backward and no caller."""
@@ -85,7 +91,9 @@ class ActivationSurvey:
         return list(dict.fromkeys(call.site for call in self.calls if call.site not in unsuited))
 
 
-class _Noting(_ActivationMode):
+class _CallRecorder(_ActivationMode):
+    """Records each activation call of the forward pass."""
+
     def __init__(self, ledger: Ledger, calls: list[_Call]) -> None:
         super().__init__(ledger)
         self.calls = calls
@@ -100,24 +108,28 @@ class _Noting(_ActivationMode):
 
 
 class InPlace(_ActivationMode):
+    """Runs the activations at the given sites in place."""
+
     def activate(self, site: Site, name: str, args: Any, kwargs: Keywords) -> torch.Tensor:
         return super().activate(site, name, args, kwargs | {"inplace": True} if site in self.sites else kwargs)
 
 
 class PoolFirst(_ActivationMode):
+    """Runs the activations at the given sites after the max pooling that follows them."""
+
     def __init__(self, ledger: Ledger, sites: set[Site]) -> None:
         super().__init__(ledger, sites)
-        self.put_off: dict[Block, Callable[[torch.Tensor], torch.Tensor]] = {}
+        self.deferred: dict[Block, Callable[[torch.Tensor], torch.Tensor]] = {}
 
     def activate(self, site: Site, name: str, args: Any, kwargs: Keywords) -> torch.Tensor:
         if site not in self.sites:
             return super().activate(site, name, args, kwargs)
         source: torch.Tensor = args[0]
         settings = args[1:]
-        self.put_off[self.ledger.block(source)] = lambda pooled: getattr(F, name)(pooled, *settings, **kwargs)
+        self.deferred[self.ledger.block(source)] = lambda pooled: getattr(F, name)(pooled, *settings, **kwargs)
         return source
 
     def pooled(self, source: torch.Tensor, result: Any) -> Any:
-        if not source.is_meta or (activate := self.put_off.pop(self.ledger.block(source), None)) is None:
+        if not source.is_meta or (activate := self.deferred.pop(self.ledger.block(source), None)) is None:
             return result
         return (activate(result[0]), result[1]) if isinstance(result, tuple) else activate(result)

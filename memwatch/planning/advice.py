@@ -1,4 +1,4 @@
-"""Changes that may lower a step's peak. Each is made on the twin and accounted for, never estimated."""
+"""Changes that may lower a step's peak. Each is made on the meta copy and accounted for, never estimated."""
 
 import math
 from collections import defaultdict
@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from memwatch.errors import MemwatchError
 from memwatch.planning.accounting import Account, Step, account
 from memwatch.planning.activations import ActivationSurvey, InPlace, PoolFirst, Site
+from memwatch.planning.explanation_text import layer_label
 from memwatch.planning.ledger import Ledger
 from memwatch.user_code import user_lines
-from memwatch.views.explanation import layer_label
 
 MOST_NAMES = 3
 _CHECKPOINT_COST = "their forward runs twice"
@@ -25,6 +25,8 @@ _CHECKPOINT_COST = "their forward runs twice"
 
 @dataclass(frozen=True)
 class Proposal:
+    """A change to try, and the step that has it."""
+
     kind: str
     change: str
     cost: str | None
@@ -153,15 +155,15 @@ def _checkpoint_slices(step: Step, name: str) -> Iterator[Proposal]:
     slices = list(pairwise([*starts[:: max(1, math.isqrt(len(starts) - 1))], len(chain)]))
 
     def cut(model: nn.Module, ledger: Ledger) -> None:
-        twin: Any = model.get_submodule(name)
+        sequence: Any = model.get_submodule(name)
 
         def forward(value: Any) -> Any:
-            value = twin[: starts[0]](value)
+            value = sequence[: starts[0]](value)
             for start, end in slices:
-                value = checkpoint(twin[start:end], value, use_reentrant=False)
+                value = checkpoint(sequence[start:end], value, use_reentrant=False)
             return value
 
-        twin.forward = forward
+        sequence.forward = forward
 
     names = tuple(f"{name or 'model'}[{start}:{end}]" for start, end in slices)
     change = f"checkpoint each slice (torch.utils.checkpoint): {_listed(names)}"

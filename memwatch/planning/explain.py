@@ -16,9 +16,9 @@ from memwatch.planning.activations import ActivationSurvey
 from memwatch.planning.advice import advise
 from memwatch.planning.capacity import largest_batch
 from memwatch.planning.ledger import CATEGORIES
+from memwatch.planning.meta_copy import unwrapped
 from memwatch.planning.meta_device import MetaDevice
 from memwatch.planning.targets import Input, make_arguments
-from memwatch.planning.twin import unwrapped
 from memwatch.setting_values import parse_size
 
 _OPTIMIZERS: dict[str, OptimizerFactory] = {

@@ -17,6 +17,8 @@ LARGEST_KNOWN_BYTES = 256 * MIB
 
 
 class _Layout(NamedTuple):
+    """How a tensor lies in its storage."""
+
     dtype: torch.dtype
     shape: torch.Size
     stride: tuple[int, ...]
@@ -46,6 +48,8 @@ class _Operand:
 
 @dataclass(eq=False)
 class _Call:
+    """An operator call that can be run for real if its result is asked for."""
+
     operator: Operator
     arguments: tuple[Arguments, Keywords]
 
@@ -75,6 +79,8 @@ class _Recipe:
 
 
 class KnownValues:
+    """Computes a meta tensor's values on demand, where they follow from known ones."""
+
     def __init__(self) -> None:
         self._recipes: WeakKeyDictionary[torch.UntypedStorage, _Recipe] = WeakKeyDictionary()
 

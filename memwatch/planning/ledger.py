@@ -25,6 +25,8 @@ _NEVER = MOST_OPERATIONS * 2
 
 
 class Moment(NamedTuple):
+    """Where a step is when one operator runs."""
+
     phase: str
     layer: str
     operator: str
@@ -48,6 +50,8 @@ class Block:
 
 
 class Saved(NamedTuple):
+    """A tensor that autograd keeps for backward."""
+
     block: Block
     shape: list[int]
     dtype: torch.dtype
@@ -55,6 +59,8 @@ class Saved(NamedTuple):
 
 @dataclass
 class Layer:
+    """What one module returned and saved over a step."""
+
     type: str
     outputs: list[list[int]] = field(default_factory=list)
     saved: list[Saved] = field(default_factory=list)
@@ -62,6 +68,8 @@ class Layer:
 
 
 class Ledger:
+    """Records when each storage of a step is allocated and freed."""
+
     def __init__(self) -> None:
         self.phase = "setup"
         self.moments = [Moment("setup", "", "")]

@@ -49,6 +49,8 @@ def calling_line() -> tuple[str, int]:
 
 
 class MetaDevice:
+    """Runs operators on the meta device as a GPU would allocate for them."""
+
     def __init__(self, inputs_are_invented: bool) -> None:
         self.values = KnownValues()
         self.input_read_at: tuple[str, int] | None = None
@@ -68,10 +70,10 @@ class MetaDevice:
             yield
 
     @contextmanager
-    def running(self, observe: Observer, twins: dict[int, Any]) -> Iterator[None]:
-        """The meta device stands for the GPU. `twins` maps the id of a real tensor to the one to use in its place."""
+    def running(self, observe: Observer, copies: dict[int, Any]) -> Iterator[None]:
+        """The meta device stands for the GPU. `copies` maps the id of a real tensor to the one to use in its place."""
         run = partial(self._run_observed, observe)
-        with _random_state_kept(), compilation_off(), _CudaIsMeta(twins), KernelMode(run):
+        with _random_state_kept(), compilation_off(), _CudaIsMeta(copies), KernelMode(run):
             yield
 
     @contextmanager
@@ -165,6 +167,8 @@ class MetaDevice:
 
 
 class _Blank:
+    """The layout of a cached result, from which a like tensor is made."""
+
     def __init__(self, tensor: torch.Tensor) -> None:
         self.shape, self.stride, self.dtype = tensor.shape, tensor.stride(), tensor.dtype
         self.device = tensor.device
@@ -190,14 +194,14 @@ def _shares_storage(result: Any, operands: list[torch.Tensor]) -> bool:
 class _CudaIsMeta(TorchFunctionMode):
     """Catches requests for CUDA before torch would start it, and Python data before the meta device would drop it."""
 
-    def __init__(self, twins: dict[int, Any]) -> None:
+    def __init__(self, copies: dict[int, Any]) -> None:
         super().__init__()
-        self._twins = twins
+        self._copies = copies
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Keywords | None = None) -> Any:
         # A closure in the model can still reach the real weights.
-        args = [self._twins.get(id(each), each) for each in args]
-        kwargs = {name: self._twins.get(id(each), each) for name, each in (kwargs or {}).items()}
+        args = [self._copies.get(id(each), each) for each in args]
+        kwargs = {name: self._copies.get(id(each), each) for name, each in (kwargs or {}).items()}
         if _is_gpu(kwargs.get("device")):
             kwargs["device"] = _META
         if func is torch.Tensor.cuda:

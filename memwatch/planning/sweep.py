@@ -19,12 +19,14 @@ from memwatch.planning.sweep_worker import Setup
 from memwatch.planning.targets import Input, describe_failure, parse_inputs
 from memwatch.wording import MIB, format_bytes, format_inputs
 
-MOST_REMEDIED = 5  # cliffs, dearest first
+MOST_REMEDIED = 5  # cliffs, highest first
 
 Target = str | torch.nn.Module | Callable[[], torch.nn.Module]
 
 
 class _Change(NamedTuple):
+    """A remedy to measure on a cliff."""
+
     name: str
     how: str
     setup: Setup
@@ -82,7 +84,7 @@ def _choose_device(name: str | None) -> str:
         raise MemwatchError(f"the device must be cpu, cuda or cuda:N, not {name[:40]!r}")
     index = int(parts[1] or 0)
     if name != "cpu" and index >= gpus:
-        raise MemwatchError(f"there is no device {name}: torch sees {gpus} CUDA device{'s' * (gpus != 1)}")
+        raise MemwatchError(f"there is no device {name}: torch sees {gpus} CUDA device{'' if gpus == 1 else 's'}")
     return name if name == "cpu" else f"cuda:{index}"
 
 

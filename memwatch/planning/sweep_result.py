@@ -6,6 +6,8 @@ from memwatch.recording.model import Convolution
 
 
 class Measurement(TypedDict):
+    """What one input shape needed."""
+
     inputs: list[list[int]]
     peak_bytes: int | None  # with the model's own tensors
     step_bytes: int | None  # without them
@@ -16,6 +18,8 @@ class Measurement(TypedDict):
 
 
 class Remedy(Measurement):
+    """A cliff, measured again with one change."""
+
     change: str
     how: str
     saves_bytes: int | None
@@ -23,12 +27,16 @@ class Remedy(Measurement):
 
 
 class SweptShape(Measurement):
+    """One shape of a sweep, with its verdict."""
+
     cliff: bool
     neighbour: list[list[int]] | None  # the cheap shape that shows it to be a cliff
     remedies: list[Remedy]
 
 
 class LargestBatch(TypedDict):
+    """The largest batch that was found to fit."""
+
     batch: int
     inputs: list[list[int]]
     measured: bool  # or else scaled up from a smaller batch
@@ -36,6 +44,8 @@ class LargestBatch(TypedDict):
 
 
 class Sweep(TypedDict):
+    """The whole result of `memwatch sweep`."""
+
     device: str
     backward: bool
     shapes: list[SweptShape]

@@ -27,6 +27,8 @@ _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
 
 
 class Setup(NamedTuple):
+    """The model and the conditions under which shapes are measured."""
+
     target: str | bytes  # MODULE:FACTORY, or a pickled model
     device: str
     backward: bool
@@ -50,6 +52,8 @@ def unmeasured(call: Sequence[Input], oom: bool = False, error: str | None = Non
 
 
 class Bench:
+    """Runs the model on one shape at a time, and measures its peak."""
+
     def __init__(self, setup: Setup) -> None:
         self._setup, self._device = setup, torch.device(setup.device)
         self._on_gpu = self._device.type == "cuda"

@@ -11,7 +11,7 @@ from rich.console import Console
 from memwatch.errors import MemwatchError
 from memwatch.planning.sweep import sweep
 from memwatch.planning.sweep_cliffs import find_cliffs
-from memwatch.views.sweep import render_sweep
+from memwatch.planning.sweep_text import render_sweep
 from memwatch.wording import MIB
 
 NET = """

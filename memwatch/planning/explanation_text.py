@@ -62,7 +62,8 @@ def _summary(explanation: dict[str, Any]) -> Group:
     if (batch := explanation["largest_batch"]) is not None:
         capacity = _exact(explanation["capacity_bytes"])
         fit = f"{batch:,}, peaking at {_exact(explanation['largest_batch_peak_bytes'])} of" if batch else "none fits in"
-        facts.append(("largest batch", f"{fit} {capacity}" + "; leave room for what is not counted" * bool(batch)))
+        caution = "; leave room for what is not counted" if batch else ""
+        facts.append(("largest batch", f"{fit} {capacity}{caution}"))
     grid = Table.grid(padding=(0, 2))
     for name, fact in facts:
         grid.add_row(f"  {name}", Text(fact))

@@ -27,7 +27,7 @@ def render_sweep(sweep: Sweep) -> RenderableType:
 
 
 def _count(count: int, noun: str) -> str:
-    return f"{count or 'No'} {noun}{'s' * (count != 1)}"
+    return f"{count or 'No'} {noun}{'' if count == 1 else 's'}"
 
 
 def _peak(shape: Measurement) -> str:
@@ -48,7 +48,7 @@ def _table(shapes: list[SweptShape]) -> Table:
     last = "largest workspace" if any(shape["convolution"] for shape in shapes) else ""
     table = Table(Column("input", overflow="fold"), peak, Column(no_wrap=True), last, box=None, pad_edge=False)
     for shape in shapes:
-        cells = format_inputs(shape["inputs"]), _peak(shape), "cliff" * shape["cliff"]
+        cells = format_inputs(shape["inputs"]), _peak(shape), "cliff" if shape["cliff"] else ""
         style = "bold red" if shape["cliff"] else None
         table.add_row(*map(Text, cells), Text(shape["error"] or _workspace(shape)), style=style)
     return table

@@ -28,7 +28,9 @@ class _DeepCopies(TorchFunctionMode):
         return self.copy_tensor(args[0]) if func is torch.Tensor.__deepcopy__ else func(*args, **kwargs or {})
 
 
-class Twin:
+class MetaCopy:
+    """A copy of a model whose tensors are on the meta device."""
+
     def __init__(self, original: nn.Module, values: KnownValues) -> None:
         self.tensors: dict[int, torch.Tensor] = {}
         """By the id of the original."""
@@ -55,24 +57,24 @@ class Twin:
         made = []
 
         def copy_input(tensor: torch.Tensor) -> torch.Tensor:
-            made.append(twin := resize(tensor.detach().to("meta", copy=True)))
-            if twin.is_floating_point() or twin.is_complex():
-                self._values.forget(twin)
-            self._values.mark_as_input(twin)
-            return twin.requires_grad_(tensor.requires_grad)
+            made.append(copied := resize(tensor.detach().to("meta", copy=True)))
+            if copied.is_floating_point() or copied.is_complex():
+                self._values.forget(copied)
+            self._values.mark_as_input(copied)
+            return copied.requires_grad_(tensor.requires_grad)
 
         with _DeepCopies(copy_input):
             return copy.deepcopy(arguments, self._memo), made
 
     def optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-        """The same settings over the twin's parameters, with no state yet."""
-        twin = object.__new__(type(optimizer))
+        """The same settings over the meta copy's parameters, with no state yet."""
+        copied = object.__new__(type(optimizer))
         groups = [
             group | {"params": [self.tensors[id(each)] for each in group["params"] if id(each) in self.tensors]}
             for group in optimizer.param_groups
         ]
-        twin.__setstate__({"defaults": dict(optimizer.defaults), "state": defaultdict(dict), "param_groups": groups})
-        return twin
+        copied.__setstate__({"defaults": dict(optimizer.defaults), "state": defaultdict(dict), "param_groups": groups})
+        return copied
 
     def _copy(self, value: Any) -> Any:
         if isinstance(value, _IMMUTABLE):
@@ -87,18 +89,18 @@ class Twin:
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if nn.parameter.is_lazy(tensor):
             lazy: Any = type(tensor)
-            twin: torch.Tensor = lazy(tensor.requires_grad, device="meta", dtype=tensor.dtype)
+            copied: torch.Tensor = lazy(tensor.requires_grad, device="meta", dtype=tensor.dtype)
         elif isinstance(tensor, nn.Parameter):
-            twin = nn.Parameter(torch.empty_like(tensor, device="meta"), tensor.requires_grad)
-            vars(twin).update(vars(tensor))
-            if twin.numel() == 1:  # With all its weights known, a whole network could be computed for real.
-                self._values.follow_copy(tensor, twin)
+            copied = nn.Parameter(torch.empty_like(tensor, device="meta"), tensor.requires_grad)
+            vars(copied).update(vars(tensor))
+            if copied.numel() == 1:  # With all its weights known, a whole network could be computed for real.
+                self._values.follow_copy(tensor, copied)
         else:
-            twin = torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
-            self._values.follow_copy(tensor, twin)
+            copied = torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
+            self._values.follow_copy(tensor, copied)
         self._originals.append(tensor)
-        self.tensors[id(tensor)] = twin
-        return twin
+        self.tensors[id(tensor)] = copied
+        return copied
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
