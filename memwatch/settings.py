@@ -246,6 +246,8 @@ def _settle_delivery(chosen: dict[str, Any], source: dict[str, _Layer], layers: 
         if name not in source or not urls:
             continue
         owner = source[name]
+        if owner.trust is _Trust.PROJECT:  # it does not make another layer's file its own by naming it too
+            owner = next(layer for layer in layers if _is_same_file(layer.values.get(name), chosen[name]))
         vouched = {url for layer in layers if layer.trust >= owner.trust for url in layer.urls()}
         if not urls <= vouched and (name == _AUTH_FILE or owner.urls()):
             del chosen[name]
@@ -253,6 +255,11 @@ def _settle_delivery(chosen: dict[str, Any], source: dict[str, _Layer], layers: 
         elif chosen[name] is _BAD:
             chosen["alertmanager"] = ()
             yield f"no alert is sent to Alertmanager, because {name} cannot be used"
+
+
+def _is_same_file(one: object, other: object) -> bool:
+    both_paths = isinstance(one, Path) and isinstance(other, Path)
+    return os.path.realpath(str(one)) == os.path.realpath(str(other)) if both_paths else one is other
 
 
 def _closest(name: str, likeness: float = 0.6) -> str | None:

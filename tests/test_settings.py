@@ -173,6 +173,10 @@ def test_credentials_do_not_follow_a_less_trusted_file_s_url(layers, owner, othe
     assert layers(**{other: 'alertmanager = "https://ours"'}).alertmanager_auth_file
 
 
+def test_a_project_cannot_borrow_the_user_s_credentials_by_naming_their_file(layers):
+    assert layers(user=GUARDED, project=GUARDED.replace("ours", "theirs")).alertmanager_auth_file is None
+
+
 def test_a_variable_s_credentials_do_not_go_to_a_project_s_url_but_a_file_s_go_to_a_variable_s(layers, monkeypatch):
     monkeypatch.setenv("MEMWATCH_ALERTMANAGER", "https://chosen")
     assert layers(user=GUARDED).alertmanager_auth_file
