@@ -13,7 +13,7 @@ from pathlib import Path
 
 from memwatch.errors import MemwatchError
 from memwatch.recording import layout
-from memwatch.service.address import service_runs
+from memwatch.service.address import published_target, service_runs
 from memwatch.service.serve import serve
 from memwatch.settings import Settings
 
@@ -79,10 +79,8 @@ class Sidecar:
 
     def _publish(self) -> None:
         """MEMWATCH_DIR is private, so Prometheus gets a copy."""
-        source = self._settings.dir / "targets" / f"{layout.slug(self._settings.node)}.json"
-        if not source.exists():
+        if not (content := published_target(self._settings)):
             return
-        content = source.read_bytes()
         if not self._published.exists() or self._published.read_bytes() != content:
             layout.write_bytes(self._published, content)
             self._published.chmod(0o644)

@@ -59,7 +59,7 @@ def names_in(folder: Path) -> list[str]:
 
 def make_private_folder(path: Path) -> None:
     """Unlike `mkdir(parents=True)`, gives the missing parents the mode too."""
-    if not path.is_dir():
+    if not os.path.lexists(path):
         make_private_folder(path.parent)
         path.mkdir(mode=0o700, exist_ok=True)
 

@@ -187,10 +187,15 @@ def _recordings_in(run: Path) -> Iterator[Path]:
     """Passes over the user's own folders, such as `0.1` for a learning rate."""
     for folder in (run / name for name in layout.names_in(run) if layout.PROCESS_FOLDER.fullmatch(name)):
         names = layout.names_in(folder)
-        if layout.PROCESS_FILE in names and (
-            layout.ALIVE_LOCK in names or len(names) == 1 or ownership.is_recording(folder)
-        ):
+        if layout.PROCESS_FILE in names and (layout.ALIVE_LOCK in names or len(names) == 1 or _is_a_copy(folder)):
             yield folder
+
+
+def _is_a_copy(folder: Path) -> bool:
+    """Whether a folder with no lock holds a recording all the same, torn or whole."""
+    with suppress(MemwatchError):
+        return ownership.is_recording(folder) or bool(read_snapshot(folder))
+    return False
 
 
 def _decode(folder: Path, content: bytes, written_at: float) -> Process:

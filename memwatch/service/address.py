@@ -24,18 +24,24 @@ def publish(settings: Settings, host: str, port: int, token: str) -> str:
     everywhere = host in ("0.0.0.0", "::")
     address = format_address("localhost" if everywhere else host, port)
     target = format_address(settings.node, port) if everywhere else address
-    _write(_target_file(settings.dir, settings.node), [{"targets": [target]}])
     for root in writable_roots(settings.dir):
+        _write(_target_file(root, settings.node), [{"targets": [target]}])
         if _write(_address_file(root, settings.node), {"address": address, "token": token, "pid": os.getpid()}):
             break
     return address
 
 
 def withdraw(settings: Settings) -> None:
-    files = [_address_file(root, settings.node) for root in existing_roots(settings.dir)]
-    for file in filter(_is_own, [*files, _target_file(settings.dir, settings.node)]):
-        with suppress_own(OSError):
-            file.unlink()
+    for root in existing_roots(settings.dir):
+        for file in filter(_is_own, (_address_file(root, settings.node), _target_file(root, settings.node))):
+            with suppress_own(OSError):
+                file.unlink()
+
+
+def published_target(settings: Settings) -> bytes | None:
+    """The content of the node's file for Prometheus, wherever it could be written."""
+    files = (_target_file(root, settings.node) for root in reversed(existing_roots(settings.dir)))
+    return next(map(layout.read_start, filter(_is_own, files)), None)
 
 
 def service_runs(settings: Settings) -> bool:

@@ -59,9 +59,13 @@ def run_report(run: str | None, processes: Iterable[Process]) -> dict[str, Any]:
 
 def _public(value: Any, keys: _Keys) -> Any:
     """Of a record, a list of records, or None."""
-    if not isinstance(value, dict):
-        return None if value is None else [_public(record, keys) for record in value]
-    return {key: _public(item, inner) if (inner := keys[key]) else item for key, item in value.items() if key in keys}
+    if isinstance(value, dict):
+        return {key: _public(item, sub) if (sub := keys[key]) else item for key, item in value.items() if key in keys}
+    if value is None:
+        return None
+    # Most of a report is rows with nothing to leave out.
+    plain = {key for key, sub in keys.items() if not sub}
+    return [dict(record) if plain.issuperset(record) else _public(record, keys) for record in value]
 
 
 def json_text(report: object) -> str:

@@ -1,6 +1,7 @@
 """Recordings of older and newer releases, through every view."""
 
 import json
+import shutil
 from functools import reduce
 from operator import getitem
 
@@ -114,6 +115,14 @@ def test_a_device_that_is_seen_through_the_driver_alone(shown):
 def test_a_figure_that_is_not_finite_loses_no_alert():
     (alert,) = decoded(a_process(alerts=[an_alert(seconds_to_oom=float("inf"))]))["alerts"]
     assert (alert["kind"], alert["seconds_to_oom"]) == ("leak", None)
+
+
+@pytest.mark.parametrize("missing", ["format", "id", "run", "rank", "updated_at"])
+def test_a_copied_recording_that_lacks_a_key_is_still_found(tmp_path, missing):
+    folder = shutil.copytree(TESTS / "recordings/format-1", tmp_path / "runs/glyphs/0.1")
+    layout.write_json(folder / layout.PROCESS_FILE, {k: v for k, v in json.loads(RELEASED).items() if k != missing})
+    (process,) = reader.read_what_opens(reader.find_run(tmp_path, None), NODE)[0].values()
+    assert (process["run"], process["rank"], len(process["alerts"])) == ("glyphs", 0, 2) and process["updated_at"]
 
 
 def test_a_span_may_gain_fields():

@@ -18,6 +18,7 @@ from services import Service, Webhook, rig_fixture  # noqa: F401
 from memwatch.recording import reader
 from memwatch.recording.lock import Holder, probe
 from memwatch.recording.roots import existing_roots, writable_roots
+from memwatch.service.address import published_target
 from memwatch.settings import load_settings
 
 # The real recorder with no torch. It runs each line of its input.
@@ -25,6 +26,7 @@ JOB = """
 import os, signal, sys, time
 from recordings import a_process, an_alert
 from memwatch.agent.recorder import Recorder
+from memwatch.service.address import published_target
 from memwatch.settings import load_settings
 process = a_process(urls=sys.argv[1:])
 recorder = Recorder(load_settings(), lambda: process | {"updated_at": time.time()}, dict, {})
@@ -107,6 +109,7 @@ def test_a_leak_and_a_kill_are_delivered_and_shown(rig, tmp_path, monkeypatch, f
     wait_for(lambda: posted(target))
     shown = run(["memwatch", "status"], env={"TMPDIR": str(tmp_path)}).stdout
     assert "running" in shown and "token=" in shown and posted(target) == {"leak"}
+    assert b'"targets":["127.0.0.1:' in published_target(load_settings())
     assert "already running" in run(["memwatch", "serve"], check=False).stderr
     job.process.kill()  # and not reaped
     wait_for(lambda: posted(target) == {"leak", "killed"})
