@@ -12,9 +12,10 @@ from time import thread_time
 
 import torch
 
-from memwatch.budget import Budget
 from memwatch.diagnosis.holders import Inventory
-from memwatch.diagnosis.leak import LeakDiagnosis
+from memwatch.diagnosis.leak import diagnose_leak
+from memwatch.memory import HOST
+from memwatch.schedule import Budget
 
 
 class Sample:
@@ -57,8 +58,8 @@ def measure(name, count):
     gc.collect()
     gc.enable()
     plain = timed(lambda: [value for value in gc.get_objects() if isinstance(value, torch.Tensor)])
-    holders = timed(lambda: Inventory("host").largest())
-    diagnosis, unseen, calls = LeakDiagnosis("host", 100_000, Budget(1, 1000)), [], []
+    holders = timed(lambda: Inventory(HOST).largest())
+    diagnosis, unseen, calls = diagnose_leak(HOST, 100_000, Budget(1, 1000)), [], []
     for step in range(1, 200):
         unseen.append(torch.UntypedStorage(100_000))  # which the census does not weigh
         calls.append(timed(lambda step=step: diagnosis.advance(step)))

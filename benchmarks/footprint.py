@@ -29,6 +29,7 @@ from memwatch.probes.host import HostProbe
 from memwatch.wording import MIB
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TORCH_CALL = nn.Module.__call__.__code__
 START = """
 import time, torch
 model = torch.nn.Linear(1, 1)
@@ -55,9 +56,12 @@ def inner_call_seconds():
         def forward(self, x, identity):
             return min(timeit.repeat(lambda: identity(x), number=2000, repeat=20)) / 2000
 
-    model, x, pairs = Outer(1, 1), torch.ones(1), []
+    with memwatch.start():
+        model, x, pairs, with_prologue = Outer(1, 1), torch.ones(1), [], nn.Module.__call__.__code__
     for _ in range(10):
+        nn.Module.__call__.__code__ = TORCH_CALL  # memwatch leaves its prologue in place when it stops
         bare = model(x, nn.Identity())
+        nn.Module.__call__.__code__ = with_prologue
         with memwatch.start():
             pairs.append((bare, [model(x, nn.Identity()) for _ in range(4)][-1]))
     bare, watched = map(min, zip(*pairs, strict=True))
@@ -72,7 +76,7 @@ def inner():
 def share():
     """Too small to see as a difference, so memwatch's hooks and threads are timed directly, for a minute."""
     from memwatch.agent.agent import Agent  # not at the top, where `soak` would not count their memory
-    from memwatch.agent.steps import StepFinder
+    from memwatch.agent.timeline import Timeline
 
     in_hooks, per_inner_call = 0.0, max(0.0, inner_call_seconds()[1])
 
@@ -85,10 +89,10 @@ def share():
 
         return run
 
-    for name in ("_before_optimizer", "_after_optimizer"):
+    for name in ("before_optimizer", "after_optimizer"):
         setattr(Agent, name, timed(getattr(Agent, name)))
     for name in ("model_called", "model_returned"):
-        setattr(StepFinder, name, timed(getattr(StepFinder, name)))
+        setattr(Timeline, name, timed(getattr(Timeline, name)))
     for workload in ("resnet50", "gpt2"):
         job = Job(workload, DEVICE)
 
@@ -130,7 +134,8 @@ def soak():
     memwatch.start(serve=True, listen="127.0.0.1:0", run="soak")
     for first, last in pairwise((0, 100_000, 400_000, 1_000_000)):
         train(range(first, last))
-        added = max(now - then for now, then in zip(host.read(), before, strict=True))  # heap in use, or resident
+        now = host.read()
+        added = max(now.held - before.held, now.anonymous - before.anonymous)
         service = psutil.Process(json.loads(next(root.glob("nodes/*/service.json")).read_text())["pid"])
         stored = sum(file.stat().st_size for file in root.glob("runs/soak/*/*"))
         print(

@@ -20,7 +20,7 @@ __all__ = ["MemwatchError", "diagnose", "explain", "report", "start", "step", "s
 def start(**settings: object) -> _session.Session:
     """Watches this process. Call it before or after building the model; a second call is harmless.
 
-    Arguments override the MEMWATCH_* variables of the same name. Only a bad setting raises.
+    Arguments override the MEMWATCH_* variables of the same name. Only a bad argument raises.
     """
     return _session.start(settings)
 
@@ -42,9 +42,7 @@ def report() -> dict[str, Any]:
 
 def diagnose() -> dict[str, Any]:
     """Names the largest holders of memory now and, from the second call on, what grew since the previous call."""
-    from memwatch.diagnosis.by_hand import diagnose_now
-
-    return diagnose_now()
+    return _session.diagnose()
 
 
 def __getattr__(name: str) -> object:

@@ -8,14 +8,17 @@ import sys
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from memwatch.budget import Budget
 from memwatch.diagnosis import workers
-from memwatch.diagnosis.leak import LeakDiagnosis
+from memwatch.diagnosis.leak import diagnose_leak
+from memwatch.memory import HOST, WORKERS, device_memory
+from memwatch.schedule import Budget
+
+MEMORIES = {memory.name: memory for memory in (HOST, WORKERS, device_memory("cuda", 0))}
 
 
 def diagnose(script, memory, bytes_per_step):
     workers.install()
-    diagnosis = LeakDiagnosis(memory, bytes_per_step, Budget(1, savings=1000))
+    diagnosis = diagnose_leak(MEMORIES[memory], bytes_per_step, Budget(1, savings=1000))
     steps = iter(range(1, 10**6))
 
     def tick(*_):

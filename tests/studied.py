@@ -3,6 +3,9 @@
 import torch
 
 from memwatch.diagnosis.shape_study import ShapeStudy
+from memwatch.memory import HOST, device_memory
+
+GPU = device_memory("cuda", 0)
 
 
 class Studied:
@@ -20,7 +23,7 @@ class Studied:
             self.begun += 1
             if inputs[0].is_cuda:
                 torch.cuda.reset_peak_memory_stats()
-            self.study.begin(self.model, shapes, self.steps, "cuda:0" if inputs[0].is_cuda else "host")
+            self.study.begin(self.model, shapes, self.steps, GPU if inputs[0].is_cuda else HOST)
         try:
             output = self.model(*inputs)
             if backward:

@@ -1,1 +1,1 @@
-"""Runs inside the job: finds steps, samples them, and acts on the verdicts."""
+"""Runs inside the job: hooks and probes, which submit events to the evaluator, and the recording of what it says."""

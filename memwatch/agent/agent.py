@@ -1,47 +1,47 @@
-"""The agent's life: its hooks in torch, the first model call, forks, and the job's end."""
+"""The agent's life: its hooks in torch, the first model call, faults in the hooks, forks, and the job's end."""
 
 import atexit
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from memwatch.agent.exit_status import report_exits
-from memwatch.agent.faults import Faults
-from memwatch.diagnosis import workers
-from memwatch.interruptions import pass_on_interruption
+from memwatch.agent.patches import PATCHES, Undo
+from memwatch.faults import Faults
 from memwatch.recording.model import Status
 from memwatch.settings import Settings
-from memwatch.torch_private.model_calls import model_calls
-from memwatch.torch_private.modules import hide_from_dynamo, input_shapes
+from memwatch.threads import start_thread
+from memwatch.torch_private.model_calls import Listener, model_calls
+from memwatch.torch_private.modules import hide_from_dynamo
 
 if TYPE_CHECKING:
-    from memwatch.agent.watch import Watch
+    from memwatch.agent.monitor import Monitor
+    from memwatch.agent.timeline import Timeline
 
-_PART = "watching steps"
+OLDEST_TORCH = "2.7"
 # A job that has called no model by then is recorded and sampled by the clock.
 CLOCK_SECONDS = 5.0
 
 
 class _Waiting:
-    """Listens to model calls while no watch does: the first of them starts one."""
+    """Listens to model calls while no timeline does, and hands over to one as soon as it may."""
 
-    def __init__(self, first_call: Callable[[], "Watch | None"]) -> None:
-        self._first_call = first_call
+    def __init__(self, resume: Callable[[], "Timeline | None"]) -> None:
+        self._resume = resume
 
     def model_called(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if watch := self._first_call():
-            watch.steps.model_called(model, args, kwargs)
+        if timeline := self._resume():
+            timeline.model_called(model, args, kwargs)
 
     def called_beside(self) -> None:
-        if watch := self._first_call():
-            watch.steps.called_beside()
+        if timeline := self._resume():
+            timeline.called_beside()
 
     def model_returned(self, _error: BaseException | None) -> None:
         pass
@@ -50,157 +50,173 @@ class _Waiting:
 
 
 class Agent:
+    """What `start` makes. It costs next to nothing until the process calls a model, since launchers get one too."""
+
     def __init__(self, settings: Settings) -> None:
+        if torch.__version__ < OLDEST_TORCH:  # its own class, which compares as versions do
+            raise RuntimeError(f"torch {torch.__version__} is older than {OLDEST_TORCH}")
         self.settings = settings
-        self.watch: Watch | None = None
-        self._faults = Faults()
-        self._stepping: Watch | None = None  # the watch, from the first model call for as long as all is well
-        self._armed = True  # waiting for the first model call
-        self._ended = False
-        self._lock = threading.RLock()
-        self._timer: threading.Timer | None = None
-        self._failed_at_step: int | None = None
+        self.monitor: Monitor | None = None
+        self.waiting: Listener = _Waiting(self._resume)
         self._calls = model_calls()
-        for hook in (self._before_optimizer, self._after_optimizer, self.mark_step):
+        self._faults = Faults()
+        self._guard = self._faults.guard("watching steps")
+        self._timeline: Timeline | None = None  # from the first model call, except for a while after a fault
+        self._is_wanted = True  # not after the end, in a DataLoader worker, or in the fork of a rank
+        self._has_steps = False
+        self._lock = threading.RLock()
+        self._stop_waiting: threading.Event | None = None
+        self._failed_at_step: int | None = None
+        self._undo: list[Undo] = []
+        for hook in (self.before_optimizer, self.after_optimizer, self.mark_step, self.stop):
             hide_from_dynamo(hook)
-        self._undo = [
-            self._calls.listen(_Waiting(self._first_call), self._give_up),
-            register_optimizer_step_pre_hook(self._before_optimizer).remove,
-            register_optimizer_step_post_hook(self._after_optimizer).remove,
-        ]
-        if settings.diagnose and (undo := self._faults.attempt("looking inside workers", workers.install)):
-            self._undo.append(undo)
-        self._undo.append(report_exits(self._exit_called))
+        for patch in PATCHES:
+            if settings.diagnose or not patch.is_for_diagnosis:
+                self._undo += filter(None, [self._faults.guard(patch.purpose).run_anyway(patch.install, self)])
         atexit.register(self._at_exit)
 
     def watch_by_the_clock(self) -> None:
         """For a job that asked for memwatch itself. Under `memwatch run`, launchers and helpers stay unwatched."""
-        if self._timer is None and self._armed:
-            self._timer = threading.Timer(
-                CLOCK_SECONDS, self._faults.attempt, ("sampling by the clock", self._on_clock)
-            )
-            self._timer.name, self._timer.daemon = "memwatch-clock", True
-            self._timer.start()
+        if self._stop_waiting is None and self._is_wanted and not self._has_steps:
+            self._stop_waiting = threading.Event()
+            guard = self._faults.guard("sampling by the clock")
+            guard.run(start_thread, "memwatch-clock", partial(guard.run, self._wait_for_steps, self._stop_waiting))
 
-    def begin_watch(self) -> "Watch | None":
+    def begin_monitoring(self) -> "Monitor | None":
         with self._lock:
-            if self.watch is None and self._armed:
-                self.watch = self._faults.attempt(_PART, self._new_watch)
-            return self.watch
+            if self.monitor is None and self._is_wanted:
+                self._guard.run(self._start_monitor)
+            return self.monitor
+
+    def before_optimizer(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+        if is_dynamo_compiling():
+            return
+        try:
+            if timeline := self._timeline:
+                timeline.optimizer_began(optimizer)
+        except Exception as error:
+            self.pause(error)
+
+    def after_optimizer(self, _optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+        if is_dynamo_compiling():
+            return
+        try:
+            if timeline := self._timeline:
+                timeline.optimizer_stepped()
+        except Exception as error:
+            self.pause(error)
 
     def mark_step(self, batch: object) -> None:
         if is_dynamo_compiling():
             return
         try:
-            if watch := self._stepping or self._first_call():
-                watch.steps.mark(None if batch is None else input_shapes((batch,), {}))
+            if timeline := self._timeline or self._resume():
+                timeline.mark(batch)
         except Exception as error:
-            pass_on_interruption(error)
-            self._give_up(error)
+            self.pause(error)
+
+    def exit_called(self, status: object) -> None:
+        if self.monitor and threading.current_thread() is threading.main_thread() and _is_failure(status):
+            self._failed_at_step = self.monitor.timeline.steps
+            if error := sys.exc_info()[1]:
+                self._guard.run_anyway(self.monitor.timeline.error_raised, error)
+
+    def pause(self, error: Exception) -> None:
+        """A hook has failed. The first model call after the back-off takes up watching again."""
+        try:
+            self._guard.fail(error)
+        finally:
+            del error  # if it is the job's, it passes through this frame, and would be in a cycle with it
+        self._listen_with(None)
+        if self.monitor:
+            self._faults.guard("ending the diagnoses").run_anyway(self.monitor.pause_steps)
 
     def stop(self, error: BaseException | None = None) -> None:
         """`error` is what is ending the job, if anything."""
+        guard = self._faults.guard("ending the recording")
         with self._lock:
-            self._armed = False
-            self._step_with(None)
-            while self._undo:
-                self._undo.pop()()
-            atexit.unregister(self._at_exit)
-            if self._timer:
-                self._timer.cancel()
-            if self.watch and not self._ended:
-                self._ended = True
-                self._faults.attempt("ending the recording", self._finish, self.watch, error)
+            was_wanted, self._is_wanted, self._timeline = self._is_wanted, False, None
+        while self._undo:
+            guard.run_anyway(self._undo.pop())
+        atexit.unregister(self._at_exit)
+        if self._stop_waiting:
+            self._stop_waiting.set()
+        if was_wanted:
+            guard.run_anyway(self._finish, error)
 
     def after_fork(self) -> None:
         """The child of a launcher may be a rank. The child of a rank is left alone."""
-        self._lock, self._timer = threading.RLock(), None
-        self.watch = None
-        self._step_with(None)
+        self._lock, self._stop_waiting, self.monitor = threading.RLock(), None, None
+        self._is_wanted &= not self._has_steps
+        if self._undo:
+            self._listen_with(None)
 
-    def _new_watch(self) -> "Watch":
-        from memwatch.agent.watch import Watch  # a launcher never needs it
-
-        watch = Watch(self.settings, self._faults, self._calls.models)
-        watch.start()
+    def _start_monitor(self) -> None:
+        self.monitor = monitor = self._new_monitor()
+        monitor.start()
         multiprocessing = sys.modules.get("multiprocessing")
         if multiprocessing and multiprocessing.parent_process():  # whose forks leave by os._exit, with no atexit
             from multiprocessing.util import Finalize
 
             Finalize(None, self._at_exit, exitpriority=0)
-        return watch
 
-    def _on_clock(self) -> None:
+    def _new_monitor(self) -> "Monitor":
+        from memwatch.agent.monitor import Monitor  # a launcher never needs it
+
+        return Monitor(self.settings, self._faults, self._calls.models)
+
+    def _wait_for_steps(self, stop_waiting: threading.Event) -> None:
+        if stop_waiting.wait(CLOCK_SECONDS):
+            return
         from memwatch.probes.workers import child_pids
 
         if not child_pids():  # the parent of spawned ranks must not take rank 0
-            self.begin_watch()
+            self.begin_monitoring()
 
-    def _first_call(self) -> "Watch | None":
-        if self._armed:
+    def _resume(self) -> "Timeline | None":
+        if self._is_wanted and not self._guard.is_resting:
             with self._lock:  # threads that come meanwhile wait here, so that their calls count too
-                if self._armed:
-                    self._begin_stepping()
-        return self._stepping
+                self._is_wanted &= torch.utils.data.get_worker_info() is None
+                if self._timeline is None and self._is_wanted and (monitor := self.begin_monitoring()):
+                    self._begin_steps(monitor)
+        return self._timeline
 
-    def _begin_stepping(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        if watch := None if torch.utils.data.get_worker_info() else self.begin_watch():
-            watch.saw_first_step()
-            self._step_with(watch)
-        self._armed = False
+    def _begin_steps(self, monitor: "Monitor") -> None:
+        if self._stop_waiting:
+            self._stop_waiting.set()
+        monitor.start()  # in case that is what failed
+        if not self._has_steps:
+            monitor.begin_steps()
+        self._has_steps, self._guard.reason = True, None
+        self._listen_with(monitor.timeline)
 
-    def _step_with(self, watch: "Watch | None") -> None:
-        """Model calls go straight to the watch: each Python call on the way would cost a microsecond a step."""
-        self._stepping = watch
-        self._calls.listener = watch.steps if watch else _Waiting(self._first_call)
-
-    def _before_optimizer(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
-        if is_dynamo_compiling():
-            return
-        try:
-            if watch := self._stepping:
-                watch.sampler.optimizer_began(optimizer)
-        except Exception as error:
-            pass_on_interruption(error)
-            self._give_up(error)
-
-    def _after_optimizer(self, _optimizer: Optimizer, _args: object, _kwargs: object) -> None:
-        if is_dynamo_compiling():
-            return
-        try:
-            if watch := self._stepping:
-                watch.steps.optimizer_stepped()
-        except Exception as error:
-            pass_on_interruption(error)
-            self._give_up(error)
-
-    def _give_up(self, error: Exception) -> None:
-        watch, self._armed = self._stepping, False
-        self._step_with(None)
-        self._faults.turn_off(_PART, error)
-        if watch:
-            self._faults.attempt("ending the diagnoses", watch.stand_down)
-
-    def _exit_called(self, status: object) -> None:
-        watch = self._stepping
-        if watch and status not in (None, 0) and threading.current_thread() is threading.main_thread():
-            self._failed_at_step = watch.steps.steps
-            if error := sys.exc_info()[1]:
-                watch.failures.raised(error)
+    def _listen_with(self, timeline: "Timeline | None") -> None:
+        """Model calls go straight to the timeline: each Python call on the way would cost a microsecond a step."""
+        self._timeline, self._calls.listener = timeline, timeline or self.waiting
 
     def _at_exit(self) -> None:
         interactive = hasattr(sys, "ps1")  # where the last error is just some cell's
         self.stop(sys.exc_info()[1] or (None if interactive else getattr(sys, "last_value", None)))
 
-    def _finish(self, watch: "Watch", error: BaseException | None) -> None:
+    def _finish(self, error: BaseException | None) -> None:
         status: Status = "finished"
         if isinstance(error, KeyboardInterrupt):
             status = "terminated"
-        elif error and not (isinstance(error, SystemExit) and error.code in (None, 0)):
+        elif error and (not isinstance(error, SystemExit) or _is_failure(error.code)):
             status = "failed"
-            watch.failures.raised(error)
-        elif self._failed_at_step == watch.steps.steps:
+            if self.monitor is None and _ran_out_of_memory(error):  # while it was setting up
+                self.monitor = self._new_monitor()
+        elif self.monitor and self._failed_at_step == self.monitor.timeline.steps:
             status = "failed"
-        watch.finish(status)
+        if self.monitor:
+            self.monitor.finish(status, error if status == "failed" else None)
+
+
+def _is_failure(status: object) -> bool:
+    return status is not None and not (isinstance(status, int) and status == 0)
+
+
+def _ran_out_of_memory(error: BaseException) -> bool:
+    from memwatch.agent.oom_inspector import find_oom
+
+    return find_oom(error) is not None

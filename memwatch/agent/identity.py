@@ -3,8 +3,9 @@
 import os
 import sys
 import zlib
-from contextlib import suppress
 from pathlib import Path
+
+from memwatch.interruptions import suppress_own
 
 LAUNCH_VARIABLE = "_MEMWATCH_LAUNCH"  # `memwatch run` marks its processes with it
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
@@ -26,10 +27,10 @@ def default_run_name(node: str) -> str:
     return f"{name}-{_job_id(node)}"
 
 
-def seconds_left(now: float) -> float | None:
-    """Until the scheduler ends the job."""
+def scheduled_end() -> int | None:
+    """When the scheduler will end the job."""
     end = os.environ.get("SLURM_JOB_END_TIME", "")
-    return int(end) - now if end.isdecimal() and int(end) > now else None
+    return int(end) if end.isdecimal() else None
 
 
 def _rank_variable() -> int | None:
@@ -51,7 +52,7 @@ def _job_id(node: str) -> str:
     parent = multiprocessing and multiprocessing.parent_process()
     pid = parent.pid if parent else os.getpid() if _rank_variable() is None else os.getppid()
     born = ""
-    with suppress(OSError):  # process ids recur, in containers every time
+    with suppress_own(OSError):  # process ids recur, in containers every time
         born = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
     return _digest(f"{node}:{pid}:{born}")
 

@@ -4,12 +4,14 @@ import subprocess
 import threading
 from collections.abc import Callable
 
-from memwatch.agent.faults import log
+from memwatch import schedule
+from memwatch.faults import log
 from memwatch.interruptions import pass_on_interruption, suppress_own
 from memwatch.recording.failover import FailoverWriter
 from memwatch.recording.model import History, Process
 from memwatch.recording.prune import prune
 from memwatch.recording.writer import Writer
+from memwatch.schedule import Periodic
 from memwatch.service.address import service_runs
 from memwatch.service.launch import ensure_service
 from memwatch.settings import Settings
@@ -19,7 +21,7 @@ _MOST_QUICK_LAUNCHES = 10
 
 
 class Recorder:
-    """The job's periodic work on the disk. Each task returns the least seconds until it is wanted again."""
+    """The job's periodic work on the disk."""
 
     def __init__(
         self,
@@ -40,7 +42,7 @@ class Recorder:
     def writer(self) -> Writer | None:
         return self._failover.current
 
-    def record(self) -> float:
+    def record(self) -> Periodic | None:
         """A full or read-only disk and a deleted folder are tried again, since they are often put right."""
         process = self._describe()
         try:
@@ -48,7 +50,7 @@ class Recorder:
         except OSError as error:
             pass_on_interruption(error)
             self._report(f"recording is failing ({error})", "the job goes on, and alerts come to this log alone")
-            return 1
+            return None
         self.trouble = None
         try:
             self._writes += 1
@@ -60,9 +62,9 @@ class Recorder:
             self._report(f"recording is incomplete ({error})", "alerts still go out")
         if self._failover.error:
             self._report(f"recording is failing ({self._failover.error})", f"it goes on in {writer.root} meanwhile")
-        return 1
+        return schedule.RECORDING
 
-    def keep_service(self) -> float:
+    def keep_service(self) -> Periodic:
         try:
             if self.writer and self._settings.serve:
                 self._launches = 0 if service_runs(self._settings) else self._launches + 1
@@ -71,15 +73,14 @@ class Recorder:
                 ensure_service(self._settings)
         except (OSError, subprocess.SubprocessError) as error:  # counted as a launch, and tried again
             pass_on_interruption(error)
-
         finally:
             self.is_set_up.set()
-        return 6 if self._launches < _MOST_QUICK_LAUNCHES else 600
+        return schedule.KEEPING_THE_SERVICE if self._launches < _MOST_QUICK_LAUNCHES else schedule.RETRYING_THE_SERVICE
 
-    def prune(self) -> float:
+    def prune(self) -> Periodic:
         with suppress_own(OSError):
             prune(self._settings.dir, self._settings.node, self._settings.keep)
-        return 86400
+        return schedule.PRUNING
 
     def close(self) -> None:
         try:

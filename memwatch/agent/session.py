@@ -1,17 +1,20 @@
 """The one agent of this process, behind the public functions."""
 
 import os
+import sys
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from memwatch.agent.faults import Faults
-from memwatch.settings import Settings, load_settings
+from memwatch.faults import Faults, log
+from memwatch.settings import Settings, load_job_settings
 
 if TYPE_CHECKING:
     from memwatch.agent.agent import Agent
 
 _running: "Agent | None" = None
 _latest: "Agent | None" = None  # what `report` tells of, also after `stop`
+_faults = Faults()
+_logged_problems: set[str] = set()
 
 
 class Session:
@@ -26,12 +29,12 @@ class Session:
 
 def start(arguments: dict[str, object], asked_by_job: bool = True) -> Session:
     global _running, _latest
-    settings = load_settings(**arguments)
+    settings = load_job_settings(**arguments)
     # `memwatch run` may have started it already; the job's own arguments count while nothing is recorded yet.
-    if _running and arguments and not _running.watch and settings != _running.settings:
+    if _running and arguments and not _running.monitor and settings != _running.settings:
         stop()
     if _running is None and not settings.disable:
-        _running = _latest = Faults().attempt("memwatch", _new_agent, settings)
+        _running = _latest = _faults.guard("monitoring").run_anyway(_new_agent, settings)
     if _running and asked_by_job:
         _running.watch_by_the_clock()
     return Session()
@@ -50,16 +53,38 @@ def step(batch: object) -> None:
 
 
 def report() -> dict[str, Any]:
-    from memwatch.views.report import own_report, run_report
+    own = _latest and _faults.guard("reporting").run_anyway(_report, _latest)
+    return own or {"format": 1, "run": None, "processes": []}
 
-    watch = _latest and _latest.begin_watch()
-    return own_report(watch.describe_as_recorded(), _latest.settings) if _latest and watch else run_report(None, [])
+
+def diagnose() -> dict[str, Any]:
+    nothing: dict[str, Any] = {"host": {"holders": [], "grown": None, "complete": False}}
+    return _faults.guard("diagnosis by hand").run_anyway(_diagnose) or nothing
 
 
 def _new_agent(settings: Settings) -> "Agent":
+    if not hasattr(os, "register_at_fork"):
+        raise RuntimeError(f"memwatch needs a POSIX system, and this is {sys.platform}")
     from memwatch.agent.agent import Agent  # `import memwatch` does not import torch
 
+    for problem in settings.problems:
+        if problem not in _logged_problems:
+            _logged_problems.add(problem)
+            log(problem)
     return Agent(settings)
+
+
+def _report(agent: "Agent") -> dict[str, Any] | None:
+    from memwatch.views.report import own_report
+
+    monitor = agent.begin_monitoring()
+    return own_report(monitor.report(), agent.settings) if monitor else None
+
+
+def _diagnose() -> dict[str, Any]:
+    from memwatch.diagnosis.by_hand import diagnose_now
+
+    return diagnose_now()
 
 
 if hasattr(os, "register_at_fork"):

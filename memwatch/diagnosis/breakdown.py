@@ -3,75 +3,82 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from memwatch.probes.cuda import DeviceProbe, Reading
+from memwatch.memory import HOST, DeviceReading, Memory, Parts
+from memwatch.probes.backend import DeviceProbe
 from memwatch.rules.bounded import FirstUse
 from memwatch.torch_private.modules import living, own_parameters
 from memwatch.torch_private.tensors import gradients, storage_bytes
 
-Parts = dict[str, int]
 _MOST_OPTIMIZERS = 4096
 
 
 class Breakdown:
+    """Measures the parts in a profiled step, and at a failed allocation."""
+
     def __init__(self, models: dict[int, weakref.ref[Module]]) -> None:
-        self.first_use: defaultdict[str, FirstUse] = defaultdict(FirstUse)
+        self.parts: dict[Memory, Parts] = {}  # of the last profiled step. Replaced, never changed.
+        self._first_use: defaultdict[Memory, FirstUse] = defaultdict(FirstUse)
         self._trained = 0  # parameters with a gradient or optimizer state
-        self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._models = models
-        self._parts: dict[str, Parts] = {}
-        self._after_forward: dict[str, int] = {}
+        self._optimizers: dict[int, weakref.ref[Optimizer]] = {}
+        self._phase_ends: defaultdict[Memory, dict[str, DeviceReading]] = defaultdict(dict)
         self._seen_a_step = False
+
+    def first_use_bytes(self) -> dict[Memory, int]:
+        return {memory: first_use.bytes for memory, first_use in self._first_use.items()}
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
         if len(self._optimizers) < _MOST_OPTIMIZERS:
-            self._optimizers[id(optimizer)] = optimizer
+            self._optimizers[id(optimizer)] = weakref.ref(optimizer, partial(self._optimizers.pop, id(optimizer)))
 
-    def forward_ended(self, devices: Sequence[DeviceProbe]) -> None:
-        self._after_forward = {device.name: device.end_phase("forward") for device in devices}
+    def forward_ended(self, probes: Sequence[DeviceProbe]) -> None:
+        self._end_phase(probes, "forward")
 
-    def backward_ended(self, devices: Sequence[DeviceProbe]) -> None:
-        for device in devices:
-            device.end_phase("backward")
+    def backward_ended(self, probes: Sequence[DeviceProbe]) -> None:
+        self._end_phase(probes, "backward")
 
-    def segment_ended(self, devices: Sequence[DeviceProbe], readings: Sequence[Reading], stepped: bool) -> None:
-        after_forward, self._after_forward = self._after_forward, {}
+    def optimizer_ended(self, probes: Sequence[DeviceProbe]) -> None:
+        self._end_phase(probes, "optimizer")
+
+    def interval_ended(self, readings: Sequence[DeviceReading], stepped: bool) -> dict[Memory, dict[str, int]]:
+        """Renews `parts`, and returns each device's peak by phase."""
+        ends, self._phase_ends = self._phase_ends, defaultdict(dict)
+        phase_peaks = {memory: {phase: end.peak for phase, end in each.items()} for memory, each in ends.items()}
         if self._seen_a_step and not stepped:
-            return
+            return phase_peaks
         self._seen_a_step = stepped
         state = self._model_state()
         for memory, sizes in state.items() if stepped else ():
             needed = sizes["gradients"] + sizes["optimizer_state"]
-            self.first_use[memory].observe(sizes["parameters"], len(self._optimizers), self._trained, needed)
-        parts = {"host": state["host"]} if state["host"]["parameters"] else {}
-        for device, reading in zip(devices, readings, strict=False):
-            transient = reading.peak - reading.allocated
-            kept_by_forward = after_forward.get(device.name, reading.peak) - reading.start
-            activations = max(0, min(transient, kept_by_forward))
-            parts[device.name] = state[device.name] | {"activations": activations, "workspace": transient - activations}
-        self._parts = parts
+            self._first_use[memory].observe(sizes["parameters"], len(self._optimizers), self._trained, needed)
+        parts = {HOST: state[HOST]} if state[HOST]["parameters"] else {}
+        for reading in readings:
+            transient, forward = reading.peak - reading.allocated, ends[reading.memory].get("forward")
+            activations = max(0, min(transient, (forward.allocated if forward else reading.peak) - reading.start))
+            parts[reading.memory] = state[reading.memory] | {
+                "activations": activations,
+                "workspace": transient - activations,
+            }
+        self.parts = parts
+        return phase_peaks
 
-    def of_host(self, rss: int | None) -> Parts:
-        parts = self._parts.get("host", {})
-        return parts | {"other": max(0, rss - sum(parts.values()))} if parts and rss else parts
+    def at_failure(self, reading: DeviceReading) -> Parts:
+        state = self._model_state()[reading.memory]
+        earlier_gradients = self.parts.get(reading.memory, {}).get("gradients", 0)
+        level = min(reading.allocated, reading.start - earlier_gradients + state["gradients"])
+        return state | {"activations": reading.allocated - level, "workspace": 0}
 
-    def of_device(self, device: DeviceProbe) -> Parts:
-        """The last sampled step's parts, around the present level and cache."""
-        parts = self._parts.get(device.name)
-        return _complete(parts, device.latest.allocated, device.latest.reserved, device) if parts else {}
+    def _end_phase(self, probes: Sequence[DeviceProbe], phase: str) -> None:
+        for probe in probes:
+            self._phase_ends[probe.device.memory][phase] = probe.end_phase()
 
-    def at_failure(self, device: DeviceProbe) -> Parts:
-        allocated, reserved = device.current()
-        state = self._model_state()[device.name]
-        before = self._parts.get(device.name, {}).get("gradients", 0)
-        level = min(allocated, device.latest.allocated - before + state["gradients"])
-        return _complete(state | {"activations": allocated - level, "workspace": 0}, level, reserved, device)
-
-    def _model_state(self) -> defaultdict[str, Parts]:
-        optimizers = [vars(optimizer) for optimizer in list(self._optimizers.values())]
+    def _model_state(self) -> defaultdict[Memory, Parts]:
+        optimizers = [vars(optimizer) for optimizer in living(self._optimizers)]
         parameters = [parameter for model in living(self._models) for parameter in own_parameters(model)]
         parameters += [p for optimizer in optimizers for group in optimizer["param_groups"] for p in group["params"]]
         states = [state for optimizer in optimizers for state in optimizer["state"].values() if type(state) is dict]
@@ -82,22 +89,8 @@ class Breakdown:
             "gradients": storage_bytes(found.values()),
             "optimizer_state": storage_bytes(value for state in states for value in state.values()),
         }
-        by_memory: defaultdict[str, Parts] = defaultdict(lambda: dict.fromkeys(sizes, 0))
+        by_memory: defaultdict[Memory, Parts] = defaultdict(lambda: dict.fromkeys(sizes, 0))
         for part, memories in sizes.items():
             for memory, size in memories.items():
                 by_memory[memory][part] = size
         return by_memory
-
-
-def _complete(parts: Parts, level: int, reserved: int, device: DeviceProbe) -> Parts:
-    """Each part gets what it measured, as far as the level, or for transient ones the cache, has room for it."""
-    whole: Parts = {}
-    for room, names, rest in (
-        (level, ("parameters", "optimizer_state", "gradients"), "other_tensors"),
-        (reserved - level, ("activations", "workspace"), "cached_free"),
-    ):
-        for name in names:
-            whole[name] = max(0, min(parts[name], room))
-            room -= whole[name]
-        whole[rest] = max(0, room)
-    return whole if device.outside_torch is None else whole | {"outside_torch": device.outside_torch}

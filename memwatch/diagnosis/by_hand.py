@@ -6,11 +6,13 @@ from memwatch.diagnosis.census import Census, Request, take_census, undisturbed
 from memwatch.diagnosis.findings import finding_for
 from memwatch.diagnosis.growth import Growth
 from memwatch.diagnosis.holders import holders_in
+from memwatch.memory import HOST, DeviceMemory, Memory
+from memwatch.probes.cuda import BACKENDS
 
 _MOST = 5
 _LEAST_GROWTH = 64 << 10
 # Names and numbers only: nothing of the program's is kept between calls.
-_previous: dict[str, Census] = {}
+_previous: dict[Memory, Census] = {}
 
 
 def diagnose_now() -> dict[str, Any]:
@@ -20,14 +22,14 @@ def diagnose_now() -> dict[str, Any]:
 
 def _examine_all() -> dict[str, Any]:
     is_first = not _previous
-    answer = {"host": _examine("host", is_first)}
-    for memory in sorted(_previous["host"].memories):
-        if memory.startswith("cuda"):
-            answer[memory] = _examine(memory, is_first)
+    answer = {HOST.name: _examine(HOST, is_first)}
+    for memory in sorted(_previous[HOST].memories, key=str):
+        if isinstance(memory, DeviceMemory) and memory.backend in BACKENDS:
+            answer[memory.name] = _examine(memory, is_first)
     return answer
 
 
-def _examine(memory: str, is_first: bool) -> dict[str, Any]:
+def _examine(memory: Memory, is_first: bool) -> dict[str, Any]:
     before = _previous.get(memory, Census({}, [], set(), complete=True))
     growth = Growth()
     growth.add(before, 0, wide=True)

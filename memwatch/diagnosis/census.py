@@ -30,8 +30,9 @@ from memwatch.diagnosis.objects import (
     name_of,
     namespace_of,
 )
-from memwatch.diagnosis.places import Path, Place
+from memwatch.diagnosis.places import Function, Path, Place
 from memwatch.diagnosis.tensor_memory import Graphs, StorageLedger
+from memwatch.memory import HOST, Memory
 from memwatch.torch_private.tensors import attachments_of, has_graph, unobserved
 from memwatch.user_code import is_user_file
 
@@ -51,9 +52,11 @@ _SKIPPED_LIBRARIES = re.compile(r"(memwatch|linecache|sympy|mpmath|triton|cuda)\
 
 @dataclass
 class Census:
+    """What one walk found."""
+
     places: dict[Path, Place]  # parents before children; only those that hold something
     files: list[str]  # of the user's code
-    memories: set[str]  # wherever a tensor was found
+    memories: set[Memory]  # wherever a tensor was found
     complete: bool
     wanted: tuple[Any, Callable[[Any], int]] | None = None  # with its class's own `__len__`
     anchor: int | None = None
@@ -61,14 +64,16 @@ class Census:
 
 @dataclass
 class Request:
-    memory: str
+    """What a walk is to cover."""
+
+    memory: Memory
     wide: bool = False  # also libraries' globals, and what no variable leads to
     first_roots: Mapping[str, object] = field(default_factory=dict)
     earlier_heads: Mapping[Path, frozenset[int]] = field(default_factory=dict)
     anchor: int | None = None
     library_roots: frozenset[Edge] = frozenset()
     wanted: Path | None = None  # a container to hand back
-    is_thrifty: bool = False  # with graph nodes, so that a later inquiry has some left
+    is_thrifty: bool = False  # with graph nodes, so that a later search has some left
     every_graph: bool = False  # else only those in containers, since a single one grows only as a chain
 
 
@@ -88,9 +93,11 @@ def take_census(request: Request) -> Census:
 
 
 class _Walk:
+    """One census under way, breadth first."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._on_host = request.memory == "host"
+        self._on_host = request.memory is HOST
         self._sample = SAMPLE
         self._began = self._deadline = thread_time()
         self._ledger = StorageLedger(request.memory)
@@ -154,19 +161,19 @@ class _Walk:
             else:
                 library_locals += roots
         self._seen.update(dict.fromkeys([*namespaces, *users, id(sys.modules)]))
-        self._add_roots((("global", name, "__main__", ""), value) for name, value in self._request.first_roots.items())
+        self._add_roots((Edge("global", name, "__main__"), value) for name, value in self._request.first_roots.items())
         self._drain()
         for space in sorted(users.values(), key=lambda space: _text(space, "__name__") != "__main__"):
             self._census.files.append(_text(space, "__file__"))
             self._add_roots(_globals_in(space))
         # A local is often a passing name for something that has a lasting one, so those get a head start.
         self._drain(levels=1)
-        self._add_roots(root for root in user_locals if root[0][1] != "self")
+        self._add_roots(root for root in user_locals if root[0].name != "self")
         self._drain(levels=2)
-        self._add_roots(self._by_class(root) for root in user_locals if root[0][1] == "self")
+        self._add_roots(self._by_class(root) for root in user_locals if root[0].name == "self")
         self._drain(levels=4)
         self._add_roots(map(self._by_class, library_locals))
-        for module in {edge[2] for edge in self._request.library_roots} & sys.modules.keys():
+        for module in {edge.scope for edge in self._request.library_roots} & sys.modules.keys():
             offered = _library_globals(module_globals(sys.modules[module]))
             self._add_roots(root for root in offered if root[0] in self._request.library_roots)
         self._drain()
@@ -175,7 +182,7 @@ class _Walk:
     def _by_class(self, root: tuple[Edge, object]) -> tuple[Edge, object]:
         """`Trainer.history` says more than `self.history in step()`, and is the same in every method."""
         edge, value = root
-        return (("global", name_of(type(value)), "__main__", ""), value) if edge[1] == "self" else root
+        return (Edge("global", name_of(type(value)), "__main__"), value) if edge.name == "self" else root
 
     def _walk_libraries(self, namespaces: list[dict[str, Any]]) -> None:
         """Only a glance, enough to see what gains items. Later requests name those, to have them walked in full."""
@@ -189,7 +196,7 @@ class _Walk:
     def _walk_garbage(self, garbage: list[Any]) -> None:
         # A cycle is best named from an instance of the user's own, and worst from a bare dict.
         for group in sorted(heap.group_by_class(garbage), key=lambda group: self._plainness(type(group[0]))):
-            self._waiting.append((None, ("garbage", _class_or_function(group[0]), "", ""), group, 1.0))
+            self._waiting.append((None, Edge("garbage", _class_or_function(group[0])), group, 1.0))
             self._drain()
 
     def _walk_loose(self, groups: list[list[Any]]) -> None:
@@ -197,7 +204,7 @@ class _Walk:
             unseen = [value for value in group if id(value) not in self._seen]
             # Many unseen instances of a class are what sampling passed over.
             if unseen and (len(unseen) < _MOST_KEYS or not is_user_class(type(group[0]))):
-                self._waiting.append((None, ("loose", _class_or_function(group[0]), "", ""), unseen, 1.0))
+                self._waiting.append((None, Edge("loose", _class_or_function(group[0])), unseen, 1.0))
         self._drain()
 
     def _plainness(self, kind: type) -> int:
@@ -226,7 +233,7 @@ class _Walk:
         """Counts `values`, each of which stands for `weight` objects, and queues what they refer to."""
         if len(values) > 2 * self._sample:
             stride = _stride(len(values), self._sample)
-            if edge[0] == "garbage":  # the rest must not turn up under another name
+            if edge.kind == "garbage":  # the rest must not turn up under another name
                 self._seen.update({id(value): None for index, value in enumerate(values) if index % stride})
             values, weight = values[::stride], weight * stride
         if weight > 1 and len(set(map(id, values))) < len(values):
@@ -259,7 +266,9 @@ class _Walk:
             elif layout.container:
                 containers.append((layout, value))
             elif kind is types.FunctionType and is_user_file(value.__code__.co_filename):
-                place.function = (value.__code__.co_name, value.__code__.co_filename, value.__code__.co_firstlineno)
+                place.function = Function(
+                    value.__code__.co_name, value.__code__.co_filename, value.__code__.co_firstlineno
+                )
                 self._census.files.append(value.__code__.co_filename)  # a notebook's cells are found only so
             elif layout.array:
                 place.spare += weight * layout.bytes_pinned_by(value)
@@ -301,7 +310,7 @@ class _Walk:
                 if all(type(key) is str and not key.isdigit() for key, _ in pairs):
                     for key, part in pairs:
                         if not _is_trifle(part):
-                            onward["key", key[:100], "", ""].append(part)
+                            onward[Edge("key", key[:100])].append(part)
                     continue
             unnamed.append((layout, value, length))
         total = sum(length for _, _, length in unnamed)
@@ -318,7 +327,7 @@ class _Walk:
     def _visit_tensor(self, place: Place, tensor: Any, weight: float, scope: str) -> list[tuple[Edge, object]]:
         if is_computed := has_graph(tensor):
             self._computed.setdefault(place, ([], weight))[0].append(tensor)
-        return [(("attribute", name, scope, ""), part) for name, part in attachments_of(tensor, is_computed is False)]
+        return [(Edge("attribute", name, scope), part) for name, part in attachments_of(tensor, is_computed is False)]
 
 
 def _stride(length: int, sample: int) -> int:
@@ -357,11 +366,11 @@ def _library_globals(namespace: dict[str, Any]) -> Iterator[tuple[Edge, object]]
             continue
         if not issubclass(kind, type):
             if not issubclass(kind, types.ModuleType):
-                yield ("global", name, module, ""), value
+                yield Edge("global", name, module), value
         elif namespace_of(value).get("__module__") is module:
             for attribute, part in list(namespace_of(value).items()):
                 if id(type(part)) in _SIZED and type(attribute) is str and attribute[:1] != "_":
-                    yield ("global", f"{name}.{attribute}", module, ""), part
+                    yield Edge("global", f"{name}.{attribute}", module), part
 
 
 def _globals_in(namespace: dict[str, Any]) -> list[tuple[Edge, object]]:
@@ -369,5 +378,6 @@ def _globals_in(namespace: dict[str, Any]) -> list[tuple[Edge, object]]:
     pairs = [(name, value) for name, value in list(dict.items(namespace)) if type(name) is str and name[:2] != "__"]
     # A notebook's `_`, `_7` and `_oh` come last, so that what also has a name of the user's goes by that.
     return [
-        (("global", name, module, file), value) for name, value in sorted(pairs, key=lambda pair: pair[0][:1] == "_")
+        (Edge("global", name, module, file), value)
+        for name, value in sorted(pairs, key=lambda pair: pair[0][:1] == "_")
     ]

@@ -30,17 +30,20 @@ def lines_for(suspect: Suspect, files: Iterable[str]) -> list[Line]:
 
 def _source_for(suspect: Suspect, files: Iterable[str]) -> Source:
     # The files of the path's own variables and functions are read first, in case time runs out.
-    near = [edge[3] for edge in suspect.place.path] + [part.function[1] for part in suspect.contents if part.function]
+    near = [edge.file for edge in suspect.place.path] + [
+        part.function.file for part in suspect.contents if part.function
+    ]
     return Source(file for file in dict.fromkeys([*near, *files]) if file and is_user_file(file))
 
 
 def _spots(suspect: Suspect, source: Source) -> list[Spot]:
     place = suspect.place
-    name = last_name(place.path)[1]
+    name = last_name(place.path).name
     function = next((part.function for part in (place, *suspect.contents) if part.function), None)
+    definition = [(function.file, function.line)] if function else []
     paths = [place.path, *place.aliases, *(other.path for other in suspect.others[:3])]
     mechanism = mechanism_of(suspect)
-    if mechanism == "hooks" or (function and place.edge[0] == "loose"):
+    if mechanism == "hooks" or (function and place.edge.kind == "loose"):
         which = (
             "forward_(pre_)?hook"
             if "forward" in name
@@ -48,8 +51,8 @@ def _spots(suspect: Suspect, source: Source) -> list[Spot]:
             if "optimizer" in name
             else r"(full_|post_accumulate_grad_)?(backward_)?(pre_)?hook"
         )
-        registrations = source.calls_of(rf"register_(module_)?{which}", function[0] if function else "")
-        return [*source.likeliest(registrations)[:2], *([function[1:]] if function else [])]
+        registrations = source.calls_of(rf"register_(module_)?{which}", function.name if function else "")
+        return [*source.likeliest(registrations)[:2], *definition]
     if mechanism == "chain" and name == "grad":  # backward(create_graph=True)
         return source.likeliest(source.calls_of("backward", "create_graph"))
     if mechanism == "iterator":
@@ -57,11 +60,11 @@ def _spots(suspect: Suspect, source: Source) -> list[Spot]:
             source.changes_to(place.path)
         )
     if mechanism == "cached_function":
-        cached = next(last_name(part.path)[1] for part in place.lineage() if part.type_name == "_lru_cache_wrapper")
+        cached = next(last_name(part.path).name for part in place.lineage() if part.type_name == "_lru_cache_wrapper")
         return source.definition_of(cached)[:2] + source.likeliest(source.calls_of(re.escape(cached)))
     if mechanism == "cycle":
         groups = [*map(source.stores_in, (suspect.cargo.path, suspect.way_back)), source.calls_of(re.escape(name))]
-        return [spot for group in groups for spot in source.likeliest(group)[:1]] + ([function[1:]] if function else [])
+        return [spot for group in groups for spot in source.likeliest(group)[:1]] + definition
     changes = [change for path in paths for change in source.changes_to(path)]
     kind, _, scope, _ = last_name(place.path)
     # A parameter of calls that never return is changed by no statement.

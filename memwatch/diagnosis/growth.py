@@ -20,6 +20,8 @@ LEAST_SHARE = 0.15
 
 @dataclass
 class Suspect:
+    """A place that has grown, and in what way."""
+
     way: Literal["items", "chain", "buffer"]
     place: Place
     contents: list[Place]  # the places on the heaviest path beyond it
@@ -31,12 +33,12 @@ class Suspect:
     @property
     def cargo(self) -> Place:
         """The first named place on the way to most of its bytes."""
-        return next((place for place in self.contents if place.edge[0] != "hidden"), self.place)
+        return next((place for place in self.contents if place.edge.kind != "hidden"), self.place)
 
     @property
     def way_back(self) -> Path:
         """For a cycle, the attributes that lead back to its start, short of any closure's variables."""
-        return tuple(takewhile(lambda edge: edge[0] != "local", self.place.aliases[0])) if self.place.aliases else ()
+        return tuple(takewhile(lambda edge: edge.kind != "local", self.place.aliases[0])) if self.place.aliases else ()
 
     @property
     def is_opaque(self) -> bool:
@@ -44,6 +46,8 @@ class Suspect:
 
 
 class _Series:
+    """One figure through the censuses."""
+
     def __init__(self, value: float) -> None:
         self.first = self.last = self.highest = value
         self.rises = self.falls = 0
@@ -95,6 +99,8 @@ class _Track:
 
 
 class Growth:
+    """Follows every path from census to census."""
+
     def __init__(self) -> None:
         self._tracks: dict[Path, _Track] = {}
         self._step = self._wide_step = 0
@@ -127,12 +133,12 @@ class Growth:
             if track.looks < 2 or steps <= 0:
                 continue
             outer = next((growing[path[:end]] for end in range(len(path) - 1, 0, -1) if path[:end] in growing), None)
-            if outer and (track.place.count != track.first.count or track.place.edge[0] == "item"):
+            if outer and (track.place.count != track.first.count or track.place.edge.kind == "item"):
                 continue
             suspect = _suspect(track, steps)
             if suspect is None:
                 continue
-            if path[0][0] == "loose":  # it may be only an item that a sample passed over
+            if path[0].kind == "loose":  # it may be only an item that a sample passed over
                 suspect.trust *= 0.6
             elif track.place.is_glimpsed:  # a full walk has yet to weigh it
                 suspect.trust *= 0.3
@@ -165,7 +171,8 @@ def _merge_alike(suspects: list[Suspect]) -> list[Suspect]:
     """`encoder.cache` and `decoder.cache` are one leak, and so are the variables that carry one graph."""
     groups = defaultdict(list)
     for suspect in sorted(suspects, key=lambda suspect: -suspect.bytes):
-        groups[suspect.way, last_name(suspect.place.path)[:2]].append(suspect)
+        named = last_name(suspect.place.path)
+        groups[suspect.way, named.kind, named.name].append(suspect)
     merged = []
     for first, *rest in groups.values():
         first.others = [suspect.place for suspect in rest if suspect.bytes >= first.bytes / 20]

@@ -6,13 +6,14 @@ from memwatch.diagnosis.census import Census, Request, take_census
 from memwatch.diagnosis.findings import finding_for
 from memwatch.diagnosis.growth import Growth
 from memwatch.diagnosis.places import Place, format_path
+from memwatch.memory import Memory
 from memwatch.recording.model import Finding, Holding
 
 
 class Inventory:
     """One census, taken while the memory is still held. It keeps names and numbers, to be asked about later."""
 
-    def __init__(self, memory: str) -> None:
+    def __init__(self, memory: Memory) -> None:
         self._census = take_census(Request(memory, every_graph=True))
 
     def largest(self, most: int = 5) -> list[Holding]:
@@ -40,7 +41,7 @@ def holders_in(census: Census, most: int) -> list[Holding]:
     while waiting:
         place = waiting.pop()
         parts = [part for part in children[place] if part.total >= everything / 20]
-        if place.length and all(part.edge[0] == "item" for part in parts) and place.length > 16:
+        if place.length and all(part.edge.kind == "item" for part in parts) and place.length > 16:
             parts = []
         waiting += parts
         rest = place.total - sum(part.total for part in parts)

@@ -1,17 +1,18 @@
-"""The inquiry as it runs in a DataLoader worker, where memory can also grow with no new object at all."""
+"""The leak search as it runs in a DataLoader worker, where memory can also grow with no new object at all."""
 
 from pathlib import Path
 
 from torch.utils.data import get_worker_info
 
-from memwatch.budget import Budget
 from memwatch.diagnosis.census import Census
 from memwatch.diagnosis.growth import Suspect
-from memwatch.diagnosis.inquiry import Inquiry
+from memwatch.diagnosis.leak_search import LeakSearch
 from memwatch.diagnosis.places import format_path, last_name
 from memwatch.diagnosis.source_lines import Source
 from memwatch.kernel_files import read_numbers
+from memwatch.memory import HOST
 from memwatch.recording.model import Finding
+from memwatch.schedule import Budget
 from memwatch.user_code import user_lines
 from memwatch.wording import format_bytes
 
@@ -22,13 +23,13 @@ _COPY_ADVICE = (
 )
 
 
-class WorkerInquiry(Inquiry):
+class WorkerLeakSearch(LeakSearch):
     """Its steps are this worker's batches. Each step of the job takes a batch from one worker, so the rates agree."""
 
     unit = "batch"
 
     def __init__(self, bytes_per_step: float | None) -> None:
-        super().__init__("host", bytes_per_step, Budget(1.0, savings=60))  # the job keeps the real budget
+        super().__init__(HOST, bytes_per_step, Budget(1.0, savings=60))  # the job keeps the real budget
         self._copied = 0
         self._shared_after_look: int | None = None
 
@@ -37,7 +38,7 @@ class WorkerInquiry(Inquiry):
         return {"dataset": worker.dataset} if worker else {}
 
     def _is_copying(self, step: int) -> bool:
-        return self._is_material(self._copied, step - self._first[0])
+        return self._is_material(self._copied, step - self._first.step)
 
     def _needs_wide_census(self, step: int) -> bool:
         return not self._is_copying(step) and super()._needs_wide_census(step)  # it would copy far more
@@ -51,15 +52,15 @@ class WorkerInquiry(Inquiry):
         return finding
 
     def _unexplained(self, census: Census, suspects: list[Suspect], step: int) -> Finding | None:
-        batches = step - self._first[0]
+        batches = step - self._first.step
         crowds = [place for place in census.places.values() if place.length >= _LEAST_ITEMS * max(1, place.count)]
-        crowd = max(crowds, key=lambda place: (place.path[0][1] == "dataset", place.objects), default=None)
+        crowd = max(crowds, key=lambda place: (place.path[0].name == "dataset", place.objects), default=None)
         if self._told and self._told["advice"] == _COPY_ADVICE:
             return None  # copying slows down as fewer shared pages are left
         if crowd is None or self._looks < 3 or not self._is_copying(step) or crowd.total < self._copied / 4:
             return super()._unexplained(census, suspects, step)
         source = Source(census.files)
-        name = last_name(crowd.path)[1]
+        name = last_name(crowd.path).name
         spots = source.likeliest(source.reads_of(name))[:2] + source.likeliest(source.changes_to(crowd.path))
         cause = (
             f"copy-on-write: reading any of its {crowd.objects:,.0f} Python objects writes a reference count, so "

@@ -5,6 +5,7 @@ from typing import Literal
 
 from memwatch.diagnosis.growth import Suspect
 from memwatch.diagnosis.places import Place, format_path, is_users, last_name
+from memwatch.memory import HOST, Memory
 from memwatch.recording.model import Finding
 from memwatch.wording import format_bytes
 
@@ -36,9 +37,9 @@ def mechanism_of(suspect: Suspect) -> Mechanism:
     within = {part.type_name for part in suspect.contents}
     if suspect.way != "items":
         return suspect.way
-    if place.path[0][0] == "garbage":
+    if place.path[0].kind == "garbage":
         return "cycle"
-    if last_name(place.path)[1].endswith("hooks") and last_name(place.path)[1].startswith("_"):
+    if last_name(place.path).name.endswith("hooks") and last_name(place.path).name.startswith("_"):
         return "hooks"
     if above & {"cycle", "_tee"}:
         return "iterator"
@@ -56,14 +57,14 @@ def mechanism_of(suspect: Suspect) -> Mechanism:
 def holder_of(suspect: Suspect, files: Sequence[str]) -> str:
     """Its path, and its other names: each of them must let go."""
     place = suspect.place
-    if place.path[0][0] == "garbage":
+    if place.path[0].kind == "garbage":
         back = f" (in a cycle through {format_path(suspect.way_back, files)})" if suspect.way_back[1:] else ""
         return format_path(suspect.cargo.path, files) + back
     if mechanism_of(suspect) in ("iterator", "cached_function"):
         place = next(part for part in place.lineage() if part.type_name in ("cycle", "_tee", "_lru_cache_wrapper"))
-    names = {last_name(place.path)[1]: format_path(place.path, files)}
+    names = {last_name(place.path).name: format_path(place.path, files)}
     for path in (*(other.path for other in suspect.others), *filter(is_users, place.aliases)):
-        names.setdefault(last_name(path)[1], format_path(path, files))
+        names.setdefault(last_name(path).name, format_path(path, files))
     first, *rest = list(names.values())[:3]
     return f"{first} (also {', '.join(rest)})" if rest else first
 
@@ -103,7 +104,7 @@ def explain(suspect: Suspect, unit: str | None) -> tuple[str, str]:
         case "container":
             data = next((part for part in suspect.contents[1:] if part.own > place.total / 2), None)
             cause = f"{container} that {gains}" + (f", holding {_noun(data)}s" if data else "")
-    alike = sum(last_name(other.path)[1] == last_name(place.path)[1] for other in suspect.others)
+    alike = sum(last_name(other.path).name == last_name(place.path).name for other in suspect.others)
     cause += f", counting {alike} more of that name" if alike else ""
     cause += f" ({format_bytes(suspect.bytes)} a {unit})" if unit and suspect.bytes >= 1 else ""
     cause += f"; it stops growing at {place.bound:,} items" if place.bound else ""
@@ -121,7 +122,7 @@ def as_native_lead(handles: Finding) -> Finding:
     return handles | Finding(cause=cause, advice=advice)
 
 
-def without_holder(memory: str, has_grown: bool, is_whole: bool) -> Finding:
+def without_holder(memory: Memory, has_grown: bool, is_whole: bool) -> Finding:
     """When nothing that Python can measure accounts for the growth."""
     if not has_grown:
         cause = "no Python holder found: memory hardly grew while it was examined"
@@ -131,7 +132,7 @@ def without_holder(memory: str, has_grown: bool, is_whole: bool) -> Finding:
         return Finding(
             holder=None, cause=cause, advice="look for running sums and states that keep their graph", lines=[]
         )
-    if memory == "host":
+    if memory is HOST:
         culprit = "native memory of an extension or of a cache inside torch, or a fragmented heap"
         advice = "find the call with `memray run --native`; against fragmentation, try MALLOC_MMAP_THRESHOLD_=65536"
     else:

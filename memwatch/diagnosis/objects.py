@@ -9,19 +9,26 @@ import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from memwatch.diagnosis.frames import variables_of
 from memwatch.interruptions import suppress_own
 from memwatch.torch_private.tensors import TENSOR_BYTES, TensorBase
 from memwatch.user_code import is_user_file
 
-# How one object leads to the next: (kind, name, scope, file). The scope of an attribute is its owner's class and
-# base classes, that of a local its function, that of a global its module, that of a hidden part its class.
-EdgeKind = Literal["global", "local", "attribute", "key", "item", "hidden", "loose", "garbage"]
-Edge = tuple[EdgeKind, str, str, str]
-ITEM: Edge = ("item", "", "", "")
-KEYS: Edge = ("item", "keys", "", "")
+
+class Edge(NamedTuple):
+    """How one object leads to the next."""
+
+    kind: Literal["global", "local", "attribute", "key", "item", "hidden", "loose", "garbage"]
+    name: str = ""
+    # Of an attribute its owner's class and base classes, of a local its function, of a global its module, and of a
+    # hidden part its class.
+    scope: str = ""
+    file: str = ""
+
+
+ITEM, KEYS = Edge("item"), Edge("item", "keys")
 
 MOST_NAMES = 256
 # Of a dict, set or deque, which cannot be indexed, only this many entries are passed over.
@@ -77,7 +84,7 @@ class Layout:
         for space in namespaces:
             for name, field in list(space.items()):
                 if type(field) is types.MemberDescriptorType and name not in _UNNAMED_FIELDS:
-                    self._slots.append((("attribute", name, self.scope, ""), field))
+                    self._slots.append((Edge("attribute", name, self.scope), field))
             if not self.is_tensor and any(type(space.get("__dict__")) is field for field in _FIELDS):
                 self._dict = space["__dict__"]
 
@@ -107,7 +114,7 @@ class Layout:
         elif type(attributes) is dict:
             scope = self.scope
             found += [
-                (("attribute", name, scope, ""), part) for name, part in attributes.copy().items() if type(name) is str
+                (Edge("attribute", name, scope), part) for name, part in attributes.copy().items() if type(name) is str
             ]
         for edge, slot in self._slots:
             with suppress_own(AttributeError):
@@ -143,7 +150,7 @@ class Layout:
         if not is_user_class(kind):
             return []
         pairs = list(namespace_of(kind).items())
-        return [(("attribute", name, name_of(kind), ""), part) for name, part in pairs if type(name) is str]
+        return [(Edge("attribute", name, name_of(kind)), part) for name, part in pairs if type(name) is str]
 
 
 _PLAIN = ("float", "complex", "NoneType", "function", "method", "cell", "float64", "float32", "int64", "datetime")
@@ -155,11 +162,11 @@ def _is_native(kind: type) -> bool:
 
 def _hidden(part: object) -> tuple[Edge, object]:
     """Apart by class, or the array that grows inside a data frame would be lost among its neighbours."""
-    return ("hidden", "", name_of(type(part)), ""), part
+    return Edge("hidden", "", name_of(type(part))), part
 
 
 def local_edge(name: str, code: types.CodeType) -> Edge:
-    return ("local", name, code.co_name, code.co_filename)
+    return Edge("local", name, code.co_name, code.co_filename)
 
 
 def _captured_by(function: types.FunctionType) -> list[tuple[Edge, object]]:
@@ -171,7 +178,7 @@ def _captured_by(function: types.FunctionType) -> list[tuple[Edge, object]]:
     defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
     found += [(local_edge(name, code), part) for name, part in (*defaults, *(function.__kwdefaults__ or {}).items())]
     attributes = list(dict.items(function.__dict__))
-    return found + [(("attribute", name, "function", ""), part) for name, part in attributes if type(name) is str]
+    return found + [(Edge("attribute", name, "function"), part) for name, part in attributes if type(name) is str]
 
 
 def _frame_variables(value: Any, kind: type) -> list[tuple[Edge, object]]:

@@ -17,6 +17,14 @@ _MODULE_DICTS = ("_modules", "_parameters", "_buffers")
 _KEYED_CLASSES = frozenset(("ModuleDict", "ParameterDict", "SimpleNamespace", "Namespace", "dict"))
 
 
+class Function(NamedTuple):
+    """Where one of the user's functions is defined."""
+
+    name: str
+    file: str
+    line: int
+
+
 class Chain(NamedTuple):
     """The part of a place's graph that is newer than the previous census."""
 
@@ -31,6 +39,8 @@ Path = tuple[Edge, ...]
 
 @dataclass(eq=False, slots=True)
 class Place:
+    """The objects at the end of one path."""
+
     parent: "Place | None"
     edge: Edge
     type_name: str
@@ -39,7 +49,7 @@ class Place:
     bound: int | None = None  # a deque's maxlen
     own: float = 0  # bytes of the objects and their storages
     is_opaque: bool = False  # they may take memory that is not counted
-    function: tuple[str, str, int] | None = None  # name, file and line, if they are functions of the user's
+    function: Function | None = None  # if they are functions of the user's
     heads: frozenset[int] = frozenset()  # their autograd nodes
     chain: Chain | None = None
     is_remote: bool = False  # found by a wide census alone
@@ -59,7 +69,7 @@ class Place:
     @property
     def is_glimpsed(self) -> bool:
         """Under a library's global, where sizes are rough."""
-        return self.is_remote and self.path[0][0] == "global"
+        return self.is_remote and self.path[0].kind == "global"
 
     @property
     def matters(self) -> bool:
@@ -93,11 +103,11 @@ class Place:
         if len(lineage) < _SHALLOW:
             return None
         alike = [place for place in lineage if place.edge == edge and place.type_name == type_name]
-        is_module_tree = any(place.edge[1] == "_modules" for place in lineage[:4])
+        is_module_tree = any(place.edge.name == "_modules" for place in lineage[:4])
         return alike[-1] if len(alike) >= 3 and not is_module_tree else None
 
     def note_alias(self, parent: "Place | None", edge: Edge) -> None:
-        if len(self.aliases) < _MOST_ALIASES and (self.count <= 4 or self.edge[0] == "garbage"):
+        if len(self.aliases) < _MOST_ALIASES and (self.count <= 4 or self.edge.kind == "garbage"):
             path = (*(parent.path if parent else ()), edge)
             if path not in self.aliases:
                 self.aliases += (path,)
@@ -107,9 +117,9 @@ def as_written(path: Path) -> Path:
     """A Module keeps in dicts what its user writes as attributes: `_buffers['mean']` is `.mean`."""
     edges: list[Edge] = []
     for edge in path:
-        if edges and edges[-1][1] in _MODULE_DICTS and edge[0] == "key":
-            edges[-1] = ("attribute", edge[1], edges[-1][2], "")
-        elif edges and edges[-1][1] == "_modules" and edge[0] == "item":
+        if edges and edges[-1].name in _MODULE_DICTS and edge.kind == "key":
+            edges[-1] = Edge("attribute", edge.name, edges[-1].scope)
+        elif edges and edges[-1].name == "_modules" and edge.kind == "item":
             edges[-1] = edge
         else:
             edges.append(edge)
@@ -118,7 +128,7 @@ def as_written(path: Path) -> Path:
 
 def last_name(path: Path) -> Edge:
     """The last variable or attribute on a path: `activity` in `activity['block2'][*]`."""
-    return next(edge for edge in reversed(as_written(path)) if edge[0] not in ("key", "item", "hidden"))
+    return next(edge for edge in reversed(as_written(path)) if edge.kind not in ("key", "item", "hidden"))
 
 
 def is_users(path: Path) -> bool:

@@ -1,7 +1,4 @@
-"""Looks closely at new and suspect input shapes, within a time budget, and says why one of them is dear.
-
-A segment runs from an outermost model call to the optimizer step or the next such call.
-"""
+"""Looks closely at new and suspect input shapes, within a time budget, and says why one of them needs so much."""
 
 import sys
 from dataclasses import dataclass, field
@@ -11,26 +8,30 @@ from time import perf_counter
 import torch
 from torch import nn
 
-from memwatch.budget import Budget
+from memwatch import schedule
 from memwatch.diagnosis.spike_lines import PeakTracer, Rise
 from memwatch.diagnosis.spike_wording import blame_convolution, blame_lines, blame_nothing
+from memwatch.memory import DeviceMemory, Memory
+from memwatch.phases import Inputs
 from memwatch.probes.convolutions import ConvolutionProbe, Observation, remember
+from memwatch.probes.cuda import BACKENDS
 from memwatch.probes.module_names import ModuleNames
-from memwatch.recording.model import Convolution, Finding, Inputs
+from memwatch.recording.model import Convolution, Finding
 from memwatch.torch_private.modules import compiled_frames
 from memwatch.wording import MIB
 
-SAVED_SECONDS = 0.25  # for each of the two budgets, so that a job's first shapes need not wait
 RECORD_RATIO = 1.25  # an input this much larger than any before is traced at once: it may never come again
 MOST_TRIES = 3  # at one suspect
 MOST_SHAPES = 64  # with evidence, and again of those that are wanted
 _MOST_LAYERS = 1024
-_SEGMENTS_TO_FIND_A_CONVOLUTION = 16
+_INTERVALS_TO_FIND_A_CONVOLUTION = 16
 _LEAST_EVIDENCE = 4 * MIB
 
 
 @dataclass(slots=True)
 class _Evidence:
+    """What may explain one shape's cost."""
+
     workspaces: list[Observation] = field(default_factory=list)
     rises: list[Rise] = field(default_factory=list)
     needless_graph: bool = False
@@ -38,7 +39,9 @@ class _Evidence:
 
 
 @dataclass(slots=True)
-class _Segment:
+class _Interval:
+    """The one that is being observed."""
+
     inputs: Inputs
     tracer: PeakTracer | None
     suspect: bool
@@ -48,14 +51,15 @@ class _Segment:
 
 
 class ShapeStudy:
-    def __init__(self, share: float = 0.01, diagnose: bool = True) -> None:
+    """Observes one interval at a time, from `begin` to `end`, and keeps the evidence by shape."""
+
+    def __init__(self, share: float = schedule.DEFAULT_BUDGET, diagnose: bool = True) -> None:
         self.wanted: set[Inputs] = set()
         self._diagnose = diagnose
-        # Apart, so that a stream of new shapes never starves a suspect. The rest covers what cannot be timed.
-        self._routine = Budget(0.5 * share, SAVED_SECONDS)
-        self._urgent = Budget(0.2 * share, SAVED_SECONDS)
+        self._routine = schedule.STUDYING_NEW_SHAPES.budget(share)
+        self._urgent = schedule.STUDYING_SUSPECT_SHAPES.budget(share)
         self._probe = ConvolutionProbe()
-        self._segment: _Segment | None = None
+        self._interval: _Interval | None = None
         self._postponed: dict[Inputs, bool] = {}  # and whether known convolutions are to be observed again
         self._suspects: dict[Inputs, bool] = {}  # and whether to trace
         self._evidence: dict[Inputs, _Evidence] = {}
@@ -78,14 +82,14 @@ class ShapeStudy:
     def convolutions(self) -> list[Convolution]:
         return self._probe.table()
 
-    def begin(self, model: nn.Module, inputs: Inputs, step: int, memory: str) -> None:
+    def begin(self, model: nn.Module, inputs: Inputs, step: int, memory: Memory) -> None:
         began = perf_counter()
-        if memory != "host" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if isinstance(memory, DeviceMemory) and BACKENDS[memory.backend].is_capturing_a_graph():
             return
         record = self._sets_a_record(inputs)
         urgent = (record or inputs in self._suspects) and self._urgent.allows()
-        if not urgent and self._probe.segments:
-            if self._probe.segments >= _SEGMENTS_TO_FIND_A_CONVOLUTION and not self._least_workspace:
+        if not urgent and self._probe.intervals:
+            if self._probe.intervals >= _INTERVALS_TO_FIND_A_CONVOLUTION and not self._least_workspace:
                 self._unwant(self._postponed, inputs)
                 return
             if not self._routine.allows():
@@ -98,58 +102,58 @@ class ShapeStudy:
         names = ModuleNames(model)
         self._probe.start(names, step, afresh)
         graph_in_eval_mode = torch.is_grad_enabled() and vars(model).get("training") is False
-        self._segment = segment = _Segment(inputs, None, suspect, graph_in_eval_mode, compiled_frames())
+        self._interval = interval = _Interval(inputs, None, suspect, graph_in_eval_mode, compiled_frames())
         if trace and self._diagnose and sys.gettrace() is None:
-            segment.tracer = PeakTracer(names, memory)
-        segment.seconds = perf_counter() - began
+            interval.tracer = PeakTracer(names, memory)
+        interval.seconds = perf_counter() - began
 
     def call_began(self) -> None:
         began = perf_counter()
-        if self._segment:
+        if self._interval:
             self._probe.resume_forward()
-            self._segment.seconds += perf_counter() - began
+            self._interval.seconds += perf_counter() - began
 
     def call_ended(self) -> None:
         began = perf_counter()
-        if self._segment:
+        if self._interval:
             self._probe.pause_forward()
-            self._segment.seconds += perf_counter() - began
+            self._interval.seconds += perf_counter() - began
 
     def end(self) -> None:
         began = perf_counter()
-        segment, self._segment = self._segment, None
-        if not segment:
+        interval, self._interval = self._interval, None
+        if not interval:
             return
         ran = self._probe.stop()
-        evidence = self._evidence.get(segment.inputs) or _Evidence()
-        evidence.tries += segment.suspect
-        if segment.tracer:
-            rises = segment.tracer.stop()
-            if compiled_frames() == segment.compiled_before:  # or else the compiler's memory is in it
+        evidence = self._evidence.get(interval.inputs) or _Evidence()
+        evidence.tries += interval.suspect
+        if interval.tracer:
+            rises = interval.tracer.stop()
+            if compiled_frames() == interval.compiled_before:  # or else the compiler's memory is in it
                 evidence.rises = max(rises, evidence.rises, key=_total)
-            evidence.needless_graph = segment.graph_in_eval_mode and not segment.tracer.ran_backward
-            self._urgent.spend(segment.tracer.overhead_seconds)
-        shape = hash(segment.inputs)
+            evidence.needless_graph = interval.graph_in_eval_mode and not interval.tracer.ran_backward
+            self._urgent.spend(interval.tracer.overhead_seconds)
+        shape = hash(interval.inputs)
         for observation in ran:
             observation.shapes += observation.last_shape != shape
             observation.last_shape = shape
             self._note_workspace(observation.row)
-        dear = [each for each in ran if self._unusual_bytes(each) >= _LEAST_EVIDENCE]
-        evidence.workspaces = sorted(dear, key=self._unusual_bytes, reverse=True)[:3] or evidence.workspaces
+        unusual = [each for each in ran if self._unusual_bytes(each) >= _LEAST_EVIDENCE]
+        evidence.workspaces = sorted(unusual, key=self._unusual_bytes, reverse=True)[:3] or evidence.workspaces
         if evidence.tries or evidence.workspaces or _total(evidence.rises) >= _LEAST_EVIDENCE:
-            remember(self._evidence, segment.inputs, evidence, MOST_SHAPES)
+            remember(self._evidence, interval.inputs, evidence, MOST_SHAPES)
         if self._probe.incomplete:
-            self._want(self._postponed, segment.inputs, True)
-        budget = self._urgent if segment.suspect else self._routine
-        budget.spend(segment.seconds + self._probe.overhead_seconds + perf_counter() - began)
+            self._want(self._postponed, interval.inputs, True)
+        budget = self._urgent if interval.suspect else self._routine
+        budget.spend(interval.seconds + self._probe.overhead_seconds + perf_counter() - began)
 
     def look_again(self, inputs: Inputs) -> None:
         self._want(self._suspects, inputs, self._suspects.get(inputs, False))
 
-    def explain(self, inputs: Inputs, memory: str, excess_bytes: int) -> Finding | None:
+    def explain(self, inputs: Inputs, memory: Memory, excess_bytes: int) -> Finding | None:
         """The cause of `excess_bytes` over the usual step, or None until the shape has come again."""
         evidence = self._evidence.get(inputs) or _Evidence()
-        workspaces = [each for each in evidence.workspaces if each.row["memory"] == memory]
+        workspaces = [each for each in evidence.workspaces if each.row["memory"] == memory.name]
         worst = max(workspaces, key=self._unusual_bytes, default=None)
         if worst and self._unusual_bytes(worst) >= excess_bytes / 2:
             finding = blame_convolution(worst)
@@ -200,7 +204,7 @@ class ShapeStudy:
     def _unusual_bytes(self, observation: Observation) -> int:
         """How much of its workspace the job's usual step does not pay as well."""
         row = observation.row
-        if observation.shapes > max(1, self._probe.segments / 2):
+        if observation.shapes > max(1, self._probe.intervals / 2):
             return 0
         least, taken_by = self._least_workspace.get(_layer(row), (0, 0))
         return (row["workspace_bytes"] or 0) - (0 if taken_by == hash(tuple(row["input"])) else least)

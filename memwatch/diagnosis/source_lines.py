@@ -89,9 +89,9 @@ class Source:
         """What adds to the end of `path`. If that lies inside a library's object, what uses that object."""
         keys: list[str] = []
         for edge in reversed(as_written(path)):
-            if edge[0] == "key":
-                keys.append(edge[1])
-            elif edge[1].isidentifier() and edge[0] != "item" and (found := self._changes(edge, keys)):
+            if edge.kind == "key":
+                keys.append(edge.name)
+            elif edge.name.isidentifier() and edge.kind != "item" and (found := self._changes(edge, keys)):
                 return found
         return []
 

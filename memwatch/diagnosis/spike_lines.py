@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 from memwatch.diagnosis.frames import running_frames
 from memwatch.interruptions import pass_on_interruption
-from memwatch.probes.host import HostProbe
-from memwatch.probes.host_peak import HostPeak
+from memwatch.memory import Memory
+from memwatch.probes.meters import open_meter
 from memwatch.probes.module_names import ModuleNames
-from memwatch.torch_private import allocator
 from memwatch.torch_private.convolution import MODULE_CALL, called_module
 from memwatch.torch_private.modules import hide_from_dynamo
 from memwatch.user_code import MOST_LINES, is_user_file
@@ -27,6 +26,8 @@ _AUTOGRAD = os.path.join("torch", "autograd", "__init__.py")
 
 
 class Site(NamedTuple):
+    """Where the traced thread is."""
+
     module: str | None
     module_class: str | None
     places: tuple[tuple[str, int], ...]  # the user's lines, innermost first
@@ -39,48 +40,15 @@ class Rise(NamedTuple):
     bytes: int
 
 
-class _DeviceTops:
-    def __init__(self, index: int) -> None:
-        self._index = index
-        self._last = allocator.stats(index)["allocated_bytes"]["all"]
-        self.start: int = self._last["current"]
-
-    def since_last(self) -> int:
-        last, now = self._last, allocator.stats(self._index)["allocated_bytes"]["all"]
-        self._last = now
-        # The peak counter is exact while it rises. Below it, what was allocated meanwhile is an upper bound.
-        return int(min(now["peak"], last["current"] + now["allocated"] - last["allocated"]))
-
-    def close(self) -> None:
-        pass
-
-
-class _HostTops:
-    def __init__(self) -> None:
-        self._peak, self._host = HostPeak(), HostProbe()
-        self.start = self._last = self._host.rss() or 0
-        self._peak.begin()
-
-    def since_last(self) -> int:
-        top = self._last + (self._peak.end() or 0)
-        self._last = self._host.rss() or 0
-        self._peak.begin()
-        return top
-
-    def close(self) -> None:
-        self._peak.close()
-        self._host.close()
-
-
 class PeakTracer:
     """Traces the calling thread from its creation to `stop`. The caller checks that nothing else is tracing."""
 
-    def __init__(self, names: ModuleNames, memory: str) -> None:
+    def __init__(self, names: ModuleNames, memory: Memory) -> None:
         self.overhead_seconds = 0.0
         self.ran_backward = False
         self._names = names
-        self._tops = _HostTops() if memory == "host" else _DeviceTops(int(memory.partition(":")[2]))
-        self._highest = self._tops.start
+        self._meter = open_meter(memory)
+        self._highest = self._meter.peak_since_last()
         self._rises: Counter[Site] = Counter()
         self._calls = self._readings = 0
         self._pid = os.getpid()
@@ -98,7 +66,7 @@ class PeakTracer:
         self._detach()
         if sys.version_info < (3, 11):  # tracing leaves each frame a snapshot of its variables; reading clears it
             deque(running_frames(), maxlen=0)
-        self._tops.close()
+        self._meter.close()
         self.overhead_seconds += self._calls * _CALL_SECONDS
         totals: Counter[tuple[object, ...]] = Counter()
         sites: dict[tuple[object, ...], Site] = {}
@@ -158,7 +126,7 @@ class PeakTracer:
                 stack.append(Site(self._names.of([module]), type(module).__name__, stack[-1].places))
 
     def _credit(self) -> None:
-        if (top := self._tops.since_last()) > self._highest:
+        if (top := self._meter.peak_since_last()) > self._highest:
             self._rises[self._stack[-1]] += top - self._highest
             self._highest = top
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from memwatch.diagnosis.places import Chain, Path, Place
+from memwatch.memory import HOST, Memory
 from memwatch.torch_private import autograd
 from memwatch.torch_private.autograd import MOST_TOUCHED, NODE_BYTES, Node, Walk, node_number
 from memwatch.torch_private.tensors import TENSOR_BYTES, Storage, TensorBase, storage_of
@@ -15,9 +16,11 @@ _NODES_OF_A_PLACE = 3_000
 
 
 class StorageLedger:
-    def __init__(self, memory: str) -> None:
-        self.on_host = memory == "host"
-        self.memories = {"host"}  # wherever a tensor was found
+    """Counts each storage of one memory once."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.on_host = memory is HOST
+        self.memories = {HOST}  # wherever a tensor was found
         self._memory = memory
         self._held: set[int] = set()
 
@@ -47,7 +50,7 @@ class StorageLedger:
         return storages
 
     def _taken(self, storage: Storage) -> int:
-        if storage.memory != self._memory:
+        if storage.memory is not self._memory:
             return 0
         return storage.bytes if self.on_host else -(-storage.bytes // _CUDA_BLOCK) * _CUDA_BLOCK
 
@@ -84,7 +87,7 @@ class Graphs:
         counted: set[int] = set()
         ration = MOST_TOUCHED // 2  # the rest is for chains, which cannot be found without walking
         for place, (heads, weight) in self._heads.items():
-            if not (every_graph or len(heads) > 1 or place.edge[0] == "item"):
+            if not (every_graph or len(heads) > 1 or place.edge.kind == "item"):
                 continue
             nodes = size = walked = 0
             is_whole = False

@@ -14,10 +14,10 @@ from typing import Any, BinaryIO
 
 from torch.utils.data import get_worker_info
 
-from memwatch.budget import Budget
 from memwatch.interruptions import pass_on_interruption, suppress_own
 from memwatch.recording import ring
 from memwatch.recording.model import Finding
+from memwatch.schedule import Budget
 from memwatch.torch_private.loader_workers import attend_workers
 
 # The search's number, whether workers may spend time on it now, and the leak's bytes per step.
@@ -44,7 +44,7 @@ def install() -> Callable[[], None]:
     return undo
 
 
-class WorkersInquiry:
+class WorkersClient:
     """The job's side: it posts the request, charges the workers' time to its budget, and passes their answers on."""
 
     def __init__(self, bytes_per_step: float | None, budget: Budget) -> None:
@@ -122,16 +122,16 @@ def attend_to_mailbox(prefix: str) -> Callable[[], None]:
     from multiprocessing import parent_process
 
     job = parent_process()  # which a fork server's child does not have as its parent
-    return _Attendant(f"{prefix}{job.pid if job else os.getppid()}").between_batches
+    return _Responder(f"{prefix}{job.pid if job else os.getppid()}").between_batches
 
 
-class _Attendant:
+class _Responder:
     """The worker's side. A loader's workers are alike, so only the first of each answers."""
 
     def __init__(self, mailbox: str) -> None:
         self._mailbox = mailbox
         self._batches = self._number = 0
-        self._inquiry: Any = None
+        self._search: Any = None
         self._is_off = False
 
     def between_batches(self) -> None:
@@ -150,20 +150,20 @@ class _Attendant:
         if number != self._number:
             worker = get_worker_info()
             self._is_off = worker is None or worker.id != 0
-            self._number, self._inquiry = number, None
+            self._number, self._search = number, None
         if not allowed or self._is_off:
             return
-        if self._inquiry is None:
-            from memwatch.diagnosis.inside_worker import WorkerInquiry  # not before it is needed
+        if self._search is None:
+            from memwatch.diagnosis.inside_worker import WorkerLeakSearch  # not before it is needed
 
-            self._inquiry = WorkerInquiry(rate or None)
-        if self._inquiry.is_due(self._batches):
+            self._search = WorkerLeakSearch(rate or None)
+        if self._search.is_due(self._batches):
             began = perf_counter()
-            finding = self._inquiry.advance(self._batches)
+            finding = self._search.advance(self._batches)
             answer = {
                 "pid": os.getpid(),
                 "seconds": perf_counter() - began,
                 "finding": finding,
-                "done": self._inquiry.done,
+                "done": self._search.done,
             }
             mailbox.write(json.dumps(answer).encode() + b"\n")

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from memwatch.errors import MemwatchError
+from memwatch.memory import HOST
 from memwatch.planning.sweep_result import Measurement
 from memwatch.planning.targets import Input, describe_failure, load_factory, make_arguments
 from memwatch.probes.convolutions import ConvolutionProbe
@@ -99,7 +100,7 @@ class Bench:
         gc.collect(1)
         result, failures = unmeasured(call), self._failures()
         start = self._begin()
-        self.probe.start(ModuleNames(self._model), step=self.probe.segments + 1, afresh=True)
+        self.probe.start(ModuleNames(self._model), step=self.probe.intervals + 1, afresh=True)
         try:
             self._step(call)
             result["step_bytes"] = rise = self._rise(start)
@@ -133,7 +134,7 @@ class Bench:
         if not self._on_gpu:
             self._host_peak.begin()
             tensors = chain(self._model.parameters(), self._model.buffers())
-            return storage_bytes(each for each in tensors if not torch.nn.parameter.is_lazy(each)).get("host", 0)
+            return storage_bytes(each for each in tensors if not torch.nn.parameter.is_lazy(each)).get(HOST, 0)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
         return torch.cuda.memory_allocated(self._device)

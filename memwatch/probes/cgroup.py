@@ -4,15 +4,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from memwatch.kernel_files import V1_KILL_FILE, V2_KILL_FILE, read_kill_count, read_numbers, read_text
+from memwatch.memory import Usage
 from memwatch.recording.model import KillCounter
 
 
-class Usage(NamedTuple):
-    used: int  # what cannot be reclaimed: page cache is left out
-    limit: int
-
-
 class _Version(NamedTuple):
+    """Where one version of cgroups keeps its figures."""
+
     limit_file: str
     kill_file: str
     unreclaimable: tuple[str, str]
@@ -23,6 +21,8 @@ _V2 = _Version("memory.max", V2_KILL_FILE, ("anon", "shmem"))
 
 
 class HostLimit:
+    """Finds the cgroups once, and reads their usage anew each time."""
+
     def __init__(self, proc: str = "/proc") -> None:
         self._proc = Path(proc)
         self._version, self._groups = _find_groups(self._proc)

@@ -9,12 +9,14 @@ from memwatch.probes.host_peak import HostPeak
 from memwatch.torch_private import allocator
 
 
-class Reading(NamedTuple):
-    workspace: int | None
+class Workspace(NamedTuple):
+    """What one run of one pass took."""
+
+    bytes: int | None
     execution: Execution | None = None
 
 
-class HostMeter:
+class HostWorkspaceMeter:
     """How far resident memory rose above what it was before and after."""
 
     def __init__(self) -> None:
@@ -25,16 +27,16 @@ class HostMeter:
         self._before = self._host.rss() or 0
         self._peak.begin()
 
-    def end(self, passes: Sequence[str]) -> list[Reading]:
+    def end(self, passes: Sequence[str]) -> list[Workspace]:
         rise, kept = self._peak.end(), (self._host.rss() or 0) - self._before
-        return [Reading(None if rise is None else max(0, rise - max(0, kept)))] * len(passes)
+        return [Workspace(None if rise is None else max(0, rise - max(0, kept)))] * len(passes)
 
     def close(self) -> None:
         self._peak.close()
         self._host.close()
 
 
-class DeviceMeter:
+class CudaWorkspaceMeter:
     """What the allocator gets back from one engine's start to the next, or to the end of the call.
 
     That parts the two gradients, and leaves out the search of `cudnn.benchmark`, which precedes the winner's run.
@@ -58,7 +60,7 @@ class DeviceMeter:
             except LogUnavailable as reason:
                 self.unknown_because = str(reason)
 
-    def end(self, passes: Sequence[str]) -> list[Reading]:
+    def end(self, passes: Sequence[str]) -> list[Workspace]:
         self.messages = 0
         if self._log and self._listening:
             self._listening = False
@@ -68,11 +70,11 @@ class DeviceMeter:
         ends = [freed for _, freed in self._marks[1:]] + [requested["freed"]]
         last_runs = {
             # A transposed convolution swaps cuDNN's forward and data operations, so only the filter's name is used.
-            execution.operation == "BACKWARD_FILTER": Reading(end - freed if counted else None, execution)
+            execution.operation == "BACKWARD_FILTER": Workspace(end - freed if counted else None, execution)
             for (execution, freed), end in zip(self._marks, ends, strict=True)
             if execution
         }
-        whole = Reading(ends[-1] - self._marks[0][1] if counted else None)
+        whole = Workspace(ends[-1] - self._marks[0][1] if counted else None)
         return [last_runs.get(name == "backward_weights", whole) for name in passes]
 
     def _mark(self, execution: Execution | None) -> None:

@@ -1,4 +1,4 @@
-"""Observes the first run of each distinct convolution, and keeps a bounded table of the dearest."""
+"""Observes the first run of each distinct convolution, and keeps a table of the largest workspaces."""
 
 import os
 import sys
@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 
 from memwatch.interruptions import pass_on_interruption
-from memwatch.probes.convolution_meters import DeviceMeter, HostMeter, Reading
+from memwatch.memory import HOST
+from memwatch.probes.convolution_meters import CudaWorkspaceMeter, HostWorkspaceMeter, Workspace
 from memwatch.probes.module_names import ModuleNames
 from memwatch.recording.model import MOST_CONVOLUTIONS, Convolution
 from memwatch.torch_private.convolution import backend_name, called_module, intercept_convolutions
@@ -32,6 +33,8 @@ _EXECUTION_SECONDS = 150e-6
 
 @dataclass(slots=True)
 class Observation:
+    """One distinct convolution and pass."""
+
     row: Convolution
     places: Places  # the user's lines that called it, innermost first
     shapes: int = 0  # roughly how many of the model's input shapes lead to it, for the caller to count
@@ -39,6 +42,8 @@ class Observation:
 
 
 class _Call(NamedTuple):
+    """The arguments of a convolution that is running."""
+
     input: torch.Tensor
     weight: torch.Tensor
     geometry: Sequence[Any]
@@ -62,9 +67,9 @@ class ConvolutionProbe:
     """
 
     def __init__(self) -> None:
-        self.segments = 0
+        self.intervals = 0
         self.overhead_seconds = 0.0  # since `start`
-        self.incomplete = False  # whether a later run of the same segment would tell more
+        self.incomplete = False  # whether a later run of the same interval would tell more
         self._fault: str | None = None
         self._pid = os.getpid()
         self._known: dict[tuple[int, Pass], Observation] = {}
@@ -74,8 +79,8 @@ class ConvolutionProbe:
         self._table_is_stale = False
         self._running: dict[int, _Call] = {}  # by thread
         self._measuring = threading.Lock()
-        self._device_meter = DeviceMeter()
-        self._host_meter: HostMeter | None = None
+        self._device_meter = CudaWorkspaceMeter()
+        self._host_meter: HostWorkspaceMeter | None = None
         self._removers: dict[bool, Callable[[], None]] = {}  # by whether the operator is the backward one
         self._watching = False
         self._convolving_threads: set[int] = set()
@@ -91,7 +96,7 @@ class ConvolutionProbe:
         if not (call := self._running.get(threading.get_ident())):
             return None
         known = self._known.get((call.key, call.passes[0]))
-        row = known.row.copy() if known else self._describe(call, call.passes[0], None, _backend(call), Reading(None))
+        row = known.row.copy() if known else self._describe(call, call.passes[0], None, _backend(call), Workspace(None))
         row["module"] = self._site(call)[0]
         return row
 
@@ -118,14 +123,14 @@ class ConvolutionProbe:
         if not self._others_convolve():
             self._leave_dispatcher(False, True)
         ran, self._ran = list(self._ran.values()), {}
-        self.segments += 1
+        self.intervals += 1
         return ran
 
     def table(self) -> list[Convolution]:
         """Largest workspace first. Any thread may call it: rows are replaced, never changed."""
         if self._table_is_stale:
             self._table_is_stale = False
-            self._table = sorted(self._rows.copy().values(), key=_dearest_first)[:MOST_CONVOLUTIONS]
+            self._table = sorted(self._rows.copy().values(), key=_largest_first)[:MOST_CONVOLUTIONS]
         return self._table
 
     def close(self) -> None:
@@ -220,7 +225,7 @@ class ConvolutionProbe:
         if call.input.is_cuda:
             self._device_meter.begin(call.input.get_device(), cudnn=self._backend in ("cudnn", None))
         else:
-            self._host_meter = self._host_meter or HostMeter()
+            self._host_meter = self._host_meter or HostWorkspaceMeter()
             self._host_meter.begin()
 
     def _end_measuring(self, call: _Call, succeeded: bool) -> None:
@@ -237,27 +242,29 @@ class ConvolutionProbe:
         if call.input.is_cuda:
             self.overhead_seconds += self._device_meter.messages * _MESSAGE_SECONDS + len(readings) * _EXECUTION_SECONDS
 
-    def _check_cudnn(self, reading: Reading, first: bool) -> Reading:
+    def _check_cudnn(self, reading: Workspace, first: bool) -> Workspace:
         if reading.execution:
             return reading
         meter = self._device_meter
         meter.unknown_because = meter.unknown_because or "cuDNN's log named no engine in a form that memwatch knows"
         if first and torch.backends.cudnn.benchmark:
             self.incomplete = True
-            return Reading(None)  # without the log, the search's memory cannot be told from the winner's
+            return Workspace(None)  # without the log, the search's memory cannot be told from the winner's
         return reading
 
-    def _describe(self, call: _Call, name: Pass, module: str | None, backend: str | None, read: Reading) -> Convolution:
+    def _describe(
+        self, call: _Call, name: Pass, module: str | None, backend: str | None, read: Workspace
+    ) -> Convolution:
         return {
             "pass": name,
             "input": list(call.input.shape),
             "weight": list(call.weight.shape),
             "module": module,
-            "memory": sys.intern(str(call.input.device)) if call.input.is_cuda else "host",
+            "memory": sys.intern(str(call.input.device)) if call.input.is_cuda else HOST.name,
             "backend": backend,
             "engine": read.execution.engine if read.execution else None,
             "notes": read.execution.notes if read.execution else [],
-            "workspace_bytes": read.workspace,
+            "workspace_bytes": read.bytes,
             "observed_step": self._step,
             "previous_engine": None,
         }
@@ -277,13 +284,13 @@ class ConvolutionProbe:
         before = self._rows.get(key, observation.row)
         changed = None not in (before["engine"], row["engine"]) and before["engine"] != row["engine"]
         row["previous_engine"] = before["engine"] if changed else before["previous_engine"]
-        if row["memory"] == "host" and before["backend"] == row["backend"]:
+        if row["memory"] == HOST.name and before["backend"] == row["backend"]:
             # Memory that malloc kept from an earlier run is reused unseen.
-            row = min(row, before, key=_dearest_first)
+            row = min(row, before, key=_largest_first)
         observation.row = self._rows[key] = row
         self._note(key, observation)
         if len(self._rows) > 1.5 * MOST_CONVOLUTIONS:
-            self._rows = dict(sorted(self._rows.items(), key=lambda item: _dearest_first(item[1]))[:MOST_CONVOLUTIONS])
+            self._rows = dict(sorted(self._rows.items(), key=lambda item: _largest_first(item[1]))[:MOST_CONVOLUTIONS])
         self._table_is_stale = True
 
     def _note(self, key: tuple[int, Pass], observation: Observation) -> None:
@@ -296,5 +303,5 @@ def _backend(call: _Call) -> str | None:
     return name and sys.intern(name)
 
 
-def _dearest_first(row: Convolution) -> int:
+def _largest_first(row: Convolution) -> int:
     return -(row["workspace_bytes"] or 0)

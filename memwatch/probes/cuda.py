@@ -1,101 +1,119 @@
-"""One CUDA device, as torch's allocator and the driver see it."""
+"""CUDA devices, as torch's allocator sees them."""
 
-from typing import TYPE_CHECKING, NamedTuple
+import os
+from typing import Any
 
 import torch
 
-from memwatch.recording.model import Device
+from memwatch.memory import DeviceIdentity, DeviceMemory, DeviceReading, device_memory
+from memwatch.probes.backend import Allocated, Backend, Driver, FailureObserver
 from memwatch.torch_private import allocator
 
-if TYPE_CHECKING:
-    from memwatch.probes.nvml import DriverView
+_new_tuple = tuple.__new__  # makes a NamedTuple without a Python call
 
 
-class Reading(NamedTuple):
-    start: int  # allocated at the previous reading
-    allocated: int
-    peak: int  # since the previous reading
-    reserved: int
-    split: int  # free pieces of blocks that are partly in use
-    split_peak: int
-    retries: int
-    ooms: int
+class CudaProbe:
+    """A `DeviceProbe`."""
 
-
-class DeviceProbe:
-    def __init__(self, index: int) -> None:
-        self.index = index
-        self.name = f"cuda:{index}"
-        properties = torch.cuda.get_device_properties(index)
-        self.uuid, self.total = str(properties.uuid), properties.total_memory
-        self.phase_peaks: dict[str, int] = {}
-        self.limit: int = self.total
-        self.driver: DriverView | None = None
-        self.outside_torch: int | None = None
+    def __init__(self, device: DeviceIdentity) -> None:
+        self.device = device
+        self._memory, self._index = device.memory, device.memory.index
         self._take = allocator.shared_peaks().take
         self._earlier_peak = 0
-        self.latest = Reading(0, 0, 0, 0, 0, 0, 0, 0)
+        self.latest = DeviceReading(device.memory)
         self.take()
 
-    def take(self) -> Reading:
-        stats, peak = self._take(self.index)
+    def take(self) -> DeviceReading:
+        stats, peak = self._take(self._index)
         if self._earlier_peak:
             peak, self._earlier_peak = max(peak, self._earlier_peak), 0
-        split = stats["inactive_split_bytes"]["all"]
+        self.latest = reading = self._reading(stats, peak)
+        return reading
+
+    def peek(self) -> DeviceReading:
+        stats = allocator.stats(self._index)
+        return self._reading(stats, max(stats["allocated_bytes"]["all"]["peak"], self._earlier_peak))
+
+    def end_phase(self) -> DeviceReading:
+        stats, peak = self._take(self._index)
+        self._earlier_peak = max(self._earlier_peak, peak)
+        return self._reading(stats, peak)
+
+    def ceiling(self) -> int:
+        return int(self.device.total * allocator.memory_fraction(self._index))
+
+    def _reading(self, stats: allocator.Stats, peak: int) -> DeviceReading:
+        reserved, split = stats["reserved_bytes"]["all"], stats["inactive_split_bytes"]["all"]
         figures = (
-            self.latest[1],
+            self._memory,
+            self.latest.allocated,
             stats["allocated_bytes"]["all"]["current"],
             peak,
-            stats["reserved_bytes"]["all"]["current"],
+            reserved["current"],
+            reserved["allocated"],
             split["current"],
             split["peak"],
             stats["num_alloc_retries"],
             stats["num_ooms"],
         )
-        self.latest = reading = tuple.__new__(Reading, figures)  # without the Python call of `Reading(...)`
-        return reading
+        return _new_tuple(DeviceReading, figures)
 
-    def end_phase(self, phase: str) -> int:
-        """Notes the peak since the previous phase ended; the next reading still covers it. Returns the level."""
-        stats, self.phase_peaks[phase] = self._take(self.index)
-        self._earlier_peak = max(self._earlier_peak, self.phase_peaks[phase])
-        return int(stats["allocated_bytes"]["all"]["current"])
 
-    def current(self) -> tuple[int, int]:
-        """Allocated and reserved right now. Safe on any thread."""
-        stats = allocator.stats(self.index)
-        return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["current"]
+class CudaBackend:
+    """A `Backend`."""
 
-    def count_failures(self) -> None:
-        """For a step that may never end."""
-        stats = allocator.stats(self.index)
-        self.latest = self.latest._replace(retries=stats["num_alloc_retries"], ooms=stats["num_ooms"])
+    name = "CUDA"
 
-    def set_driver_view(self, driver: "DriverView", reserved: int) -> None:
-        """`reserved` is torch's at the same moment."""
-        self.driver = driver
-        self.outside_torch = None if driver.ours is None else max(0, driver.ours - reserved)
-        self.limit = min(self.ceiling(), reserved + driver.free)
+    def devices_with_context(self) -> list[DeviceMemory]:
+        return list(map(self.device, allocator.devices_with_context()))
 
-    def ceiling(self) -> int:
-        return int(self.total * allocator.memory_fraction(self.index))
+    def identify(self, memory: DeviceMemory) -> DeviceIdentity:
+        properties = torch.cuda.get_device_properties(memory.index)
+        return DeviceIdentity(memory, f"GPU-{properties.uuid}", properties.total_memory)
 
-    def describe(self, peak: int | None, breakdown: dict[str, int]) -> Device:
-        reading, driver = self.latest, self.driver
-        return Device(
-            name=self.name,
-            uuid=f"GPU-{self.uuid}",
-            allocated_bytes=reading.allocated,
-            reserved_bytes=reading.reserved,
-            peak_bytes=max(peak or 0, reading.peak),
-            limit_bytes=self.limit,
-            total_bytes=driver.total if driver else self.total,
-            free_bytes=driver.free if driver else None,
-            outside_torch_bytes=self.outside_torch,
-            other_processes_bytes=driver.others if driver else None,
-            fragmentation_ratio=reading.split / reading.reserved if reading.reserved else 0.0,
-            retries=reading.retries,
-            ooms=reading.ooms,
-            breakdown=breakdown,
-            phase_peaks=dict(self.phase_peaks),
-        )
+    def open_driver(self) -> Driver:
+        from memwatch.probes.nvml import Nvml  # a job on the CPU never needs it
+
+        return Nvml()
+
+    def observe_failures(self, observer: FailureObserver | None) -> None:
+        allocator.observe_ooms(observer and (lambda index, *sizes: observer(self.device(index), *sizes)))
+
+    def device(self, index: int | None) -> DeviceMemory:
+        if index is None:
+            index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        return device_memory("cuda", index)
+
+    def devices_in_use(self) -> list[DeviceMemory]:
+        if torch.cuda.is_initialized() and os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
+            raise RuntimeError("with PYTORCH_NO_CUDA_MEMORY_CACHING the allocator keeps no statistics")
+        return list(map(self.device, allocator.devices_in_use()))
+
+    def probe(self, memory: DeviceMemory) -> CudaProbe:
+        return CudaProbe(self.identify(memory))
+
+    def allocated(self, memory: DeviceMemory) -> Allocated:
+        counter = allocator.stats(memory.index)["allocated_bytes"]["all"]
+        return Allocated(counter["current"], counter["peak"], counter["allocated"])
+
+    def pinned_bytes(self) -> int | None:
+        return allocator.pinned_bytes()
+
+    def is_capturing_a_graph(self) -> bool:
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+    def searches_algorithms(self) -> bool:
+        return bool(torch.backends.cudnn.benchmark)
+
+    def is_snapshot_quick(self, memory: DeviceMemory) -> bool:
+        return not self._has_snapshots() or allocator.is_snapshot_quick(memory.index)
+
+    def snapshot(self) -> dict[str, Any] | None:
+        return allocator.snapshot() if self._has_snapshots() else None
+
+    def _has_snapshots(self) -> bool:
+        return torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native"
+
+
+CUDA: Backend = CudaBackend()
+BACKENDS = {"cuda": CUDA}  # by torch's type of device

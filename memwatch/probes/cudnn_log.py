@@ -24,6 +24,8 @@ _NOTE = re.compile(r"CUDNN_NUMERICAL_NOTE_([A-Z0-9_x]{1,40}): type=bool; val=tru
 
 
 class Execution(NamedTuple):
+    """One run of one engine."""
+
     operation: str  # FORWARD, BACKWARD_DATA or BACKWARD_FILTER
     engine: int
     notes: list[str]

@@ -8,6 +8,7 @@ from mmap import PAGESIZE
 
 from memwatch.descriptors import Descriptor
 from memwatch.interruptions import pass_on_interruption, suppress_own
+from memwatch.memory import HostReading
 from memwatch.rules.leak import LEAST_GROWTH, RESIDENT_LEAST_GROWTH
 
 
@@ -45,8 +46,7 @@ class HostProbe:
             self._statm = Descriptor(self._statm_path, os.O_RDONLY)
         self._read_heap = None if self._statm is None else _heap_reader()
         self.least_growth = LEAST_GROWTH if self._read_heap else RESIDENT_LEAST_GROWTH
-        # For `Preallocation`, as of the last reading. None until some allocated memory was seen to be untouched.
-        self.claims: tuple[int, int] | None = None
+        self._has_untouched = False
         self._other_pages = self._shared_bytes = 0
 
     def rss(self) -> int | None:
@@ -54,8 +54,7 @@ class HostProbe:
             return None
         return self._pages(self._statm)[1] * PAGESIZE
 
-    def read(self) -> tuple[int, int] | None:
-        """The bytes held, which leave out freed heap, and the anonymous resident bytes, which do not."""
+    def read(self) -> HostReading | None:
         if self._statm is None:
             return None
         total, resident, backed, private = self._pages(self._statm)
@@ -63,14 +62,17 @@ class HostProbe:
         # Batches from DataLoader workers come as new mappings. Paging in a data set in /dev/shm makes none.
         if (other_pages := total - private) != self._other_pages:
             self._other_pages, self._shared_bytes = other_pages, self._read_shared()
+        shared = self._shared_bytes
+        file_backed = max(0, backed * PAGESIZE - shared)
         if self._read_heap is None:
-            return anonymous + self._shared_bytes, anonymous
+            return HostReading(anonymous + shared, anonymous, file_backed)
         heap = self._read_heap()
-        if self.claims or heap.mapped + heap.in_use > anonymous:
-            self.claims = private * PAGESIZE + heap.in_use + self._shared_bytes, heap.mapped
+        in_use, mapped = heap.in_use, heap.mapped
+        self._has_untouched |= mapped + in_use > anonymous
+        claimed = private * PAGESIZE + in_use + shared if self._has_untouched else None
         # Python's own arenas, and native code that maps its memory, go around malloc.
-        outside_heap = max(anonymous - heap.arenas, heap.mapped)
-        return heap.in_use + outside_heap + self._shared_bytes, anonymous
+        outside_heap = max(anonymous - heap.arenas, mapped)
+        return HostReading(in_use + outside_heap + shared, anonymous, file_backed, claimed, mapped)
 
     def close(self) -> None:
         if self._statm is not None:

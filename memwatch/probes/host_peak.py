@@ -2,9 +2,12 @@
 
 import threading
 import time
+from contextlib import suppress
 
-from memwatch.budget import Budget
+from memwatch import schedule
+from memwatch.memory import HostReading
 from memwatch.probes.host import HostProbe
+from memwatch.threads import start_thread
 
 # Memory is touched at a few GiB a second, so a spike worth an alert lasts several of these.
 _INTERVAL = 0.003
@@ -19,20 +22,19 @@ class HostPeak:
     def __init__(self) -> None:
         self.kept = 0  # of the last stretch's peak, what was still held at its end
         self._probe = HostProbe()
-        self._heap_budget = Budget(0.01, savings=0.02)
-        self._start: tuple[int, int] | None = None
+        self._heap_budget = schedule.READING_THE_HEAP_FOR_A_PEAK.budget()
+        self._start: HostReading | None = None
         self._highest = 0
         self._file_backed = 0
         self._sampling = threading.Event()
         self._closed = False
-        self._thread = threading.Thread(target=self._sample_while_asked, name="memwatch-peak", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("memwatch-peak", self._sample_while_asked)
 
     def begin(self) -> None:
         self._highest = 0
         self._start = self._probe.read()
         if self._start:
-            self._file_backed = (self._probe.rss() or 0) - self._start[1]
+            self._file_backed = (self._probe.rss() or 0) - self._start.anonymous
             self._sampling.set()
 
     def sample(self, whatever_it_costs: bool = True) -> None:
@@ -41,11 +43,11 @@ class HostPeak:
             return
         if whatever_it_costs or self._heap_budget.allows():
             began = time.thread_time()
-            held, anonymous = self._probe.read() or start
+            now = self._probe.read() or start
             self._heap_budget.spend(time.thread_time() - began)
-            growth = max(held - start[0], anonymous - start[1])
+            growth = max(now.held - start.held, now.anonymous - start.anonymous)
         else:
-            growth = (self._probe.rss() or 0) - self._file_backed - start[1]
+            growth = (self._probe.rss() or 0) - self._file_backed - start.anonymous
         if start is self._start:  # the thread may have been overtaken by the next stretch
             self._highest = max(growth, self._highest)
 
@@ -55,9 +57,9 @@ class HostPeak:
         start, self._start = self._start, None
         if start is None:
             return None
-        held, anonymous = self._probe.read() or start
-        self.kept = max(0, held - start[0])
-        return max(self._highest, self.kept, anonymous - start[1])
+        now = self._probe.read() or start
+        self.kept = max(0, now.held - start.held)
+        return max(self._highest, self.kept, now.anonymous - start.anonymous)
 
     def close(self) -> None:
         self._closed = True
@@ -68,4 +70,5 @@ class HostPeak:
     def _sample_while_asked(self) -> None:
         while self._sampling.wait() and not self._closed:
             time.sleep(_INTERVAL)
-            self.sample(whatever_it_costs=False)
+            with suppress(OSError):  # the job's own thread reads the same files, and tells of a lasting fault
+                self.sample(whatever_it_costs=False)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
 
-from memwatch.budget import Budget
+from memwatch import schedule
 from memwatch.kernel_files import read_numbers
 
 _WORKER_NAME = b"pt_data_worker"  # what torch calls each worker's main thread
@@ -30,7 +30,7 @@ class WorkersProbe:
     def __init__(self, proc: str = "/proc") -> None:
         self._proc = Path(proc)
         self._shared: dict[int, int] = {}  # by worker: resident anonymous bytes that are not its own
-        self._budget = Budget(0.0005, savings=0.2)
+        self._budget = schedule.READING_WORKERS_EXACTLY.budget()
 
     def read(self, pids: list[int]) -> list[int]:
         """Each worker's bytes."""

@@ -15,6 +15,8 @@ def end(process: Process, status: Status) -> None:
             if post_mortem["fatal"]:
                 process["status"] = "oom"
                 alert["severity"] = alert["worst_severity"] = "critical"
+    if any(alert["post_mortem"] and alert["post_mortem"]["fatal"] for alert in process["alerts"]):
+        process["status"] = "oom"
     if status == "finished":
         process["in_flight"] = None
 

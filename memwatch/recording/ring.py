@@ -16,15 +16,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from memwatch.interruptions import pass_on_interruption
-from memwatch.recording.model import InFlight, Inputs, Step
+from memwatch.phases import IN_A_STEP, PHASE_NAMES, SETUP, Inputs
+from memwatch.recording.model import InFlight, Step
 
 SLOTS = 64
 PREFIX = "memwatch-ring-"
 FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
-# Positions in `Ring.words`, and the values of the one at PHASE.
-STEPS, PHASE, IN_FLIGHT_STEP = 0, 1, 2
-IDLE, FORWARD, BACKWARD, OPTIMIZER, EVALUATION = range(5)
-PHASE_NAMES = {FORWARD: "forward", BACKWARD: "backward", OPTIMIZER: "optimizer", EVALUATION: "evaluation"}
+STEPS, PHASE, IN_FLIGHT_STEP = 0, 1, 2  # positions in `Ring.words`
 
 _MAP_FIXED = 0x10
 _LABEL_BYTES = 216
@@ -38,6 +36,8 @@ _FIRST_WORD, _RECORD_WORDS = _HEADER.size // 8, _RECORD.size // 8
 
 
 class Progress(NamedTuple):
+    """How far a process has come."""
+
     steps: int
     in_flight: InFlight | None
     recent_steps: list[Step]
@@ -50,6 +50,8 @@ def label(inputs: Inputs) -> bytes:
 
 
 class Ring:
+    """The writing side. The timeline sets `words` itself, since a method call would cost more than the write."""
+
     def __init__(self) -> None:
         """Without room for the file, `path` is None and the ring is in private memory."""
         self.path: str | None = None
@@ -61,6 +63,7 @@ class Ring:
             pass_on_interruption(error)
         self.words, self._times = memoryview(self._map).cast("q"), memoryview(self._map).cast("d")
         self._labels = [b""] * SLOTS
+        self.words[PHASE] = SETUP
 
     def _map_file(self) -> None:
         descriptor, self.path = tempfile.mkstemp(prefix=PREFIX, dir=FOLDER)
@@ -161,7 +164,7 @@ def _decode(content: bytes, last: int = SLOTS) -> Progress:
                     peak_bytes=peak if peak >= 0 else None,
                 )
             )
-    if phase not in PHASE_NAMES:
+    if phase not in IN_A_STEP:
         return Progress(steps, None, recent)
     return Progress(steps, InFlight(step=in_flight_step, phase=PHASE_NAMES[phase], inputs=_shapes(inputs)), recent)
 

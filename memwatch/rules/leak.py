@@ -1,7 +1,7 @@
 """Decides whether the memory held between steps keeps growing, and how soon that will hurt."""
 
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter
 from typing import NamedTuple
 
 from memwatch.recording.model import Severity
@@ -37,16 +37,26 @@ WARNING_SECONDS, CRITICAL_SECONDS = 30 * 3600, 3600
 # the leak has no real part in it.
 SHARED_RATES = 1.5, 128
 
-Level = tuple[int, int, int]  # position in the series, bytes, and the size of the inputs
+
+class Level(NamedTuple):
+    """What a memory held at the end of one round of a loop."""
+
+    position: int
+    bytes: int
+    input_size: int = 0
 
 
 class Leak(NamedTuple):
+    """Growth that the rule believes in."""
+
     onset_step: int
     bytes_per_step: int
     grown_bytes: int
 
 
 class Forecast(NamedTuple):
+    """How soon a leak will hurt."""
+
     severity: Severity
     steps_to_oom: int | None
     seconds_to_oom: float | None
@@ -55,7 +65,7 @@ class Forecast(NamedTuple):
 def without_repeats(levels: list[Level]) -> list[Level]:
     """A level that stands still tells the rule nothing new. Both ends of the stretch stay, since they time a stair."""
     kept: list[Level] = []
-    for _, (*most, last) in groupby(levels, itemgetter(1, 2)):
+    for _, (*most, last) in groupby(levels, attrgetter("bytes", "input_size")):
         kept += *most[::TICK], last
     return kept
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
+from memwatch.recording.model import Step
 from memwatch.rules.leak import Leak
 from memwatch.rules.spike import ShapeCost
 
@@ -14,6 +15,8 @@ MATERIAL_SHARE = 0.1
 
 
 class Failure(NamedTuple):
+    """The figures that decide the cause."""
+
     limit: int | None
     requested: int | None
     allocated: int | None
@@ -46,9 +49,9 @@ def find_cause(failure: Failure, shapes: Iterable[ShapeCost]) -> Cause:
     return "too_big" if shape.cost is None else "unknown"
 
 
-def sudden_leak(levels: Sequence[tuple[int, int]]) -> Leak | None:
-    """A leak too fast for the leak rule: the last (step, level) pairs rose at most steps. Step 1 is left out."""
-    levels = [(step, level) for step, level in levels if step > 1]
+def sudden_leak(recent: Sequence[Step]) -> Leak | None:
+    """A leak too fast for the leak rule: the level rose at most of the recent steps. Step 1 is left out."""
+    levels = [(step["step"], step["level_bytes"] or 0) for step in recent if step["step"] > 1]
     rises = sorted((after - before) // (end - begin) for (begin, before), (end, after) in pairwise(levels))
     if len(rises) < 2 or rises[len(rises) // 4] <= 0:
         return None

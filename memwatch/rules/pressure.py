@@ -30,27 +30,18 @@ class NearLimitRule:
         """Whether peaks up to this share would change nothing."""
         return share < CLEAR_SHARE and not self._near and self._readings >= WARM_UP_READINGS
 
-    def observe(self, share: float) -> bool:
-        """Takes a peak as a share of the limit. True if the verdict changed."""
+    def observe(self, share: float) -> None:
+        """Takes a peak as a share of the limit."""
         self._readings += 1
         if self._readings <= WARM_UP_READINGS:
             self._early_share = max(self._early_share, share)
-        if share < CLEAR_SHARE:
-            self._clear += 1
-            if self._clear < CLEAR_READINGS or not self._near:
-                return False
-            was_firing, self.severity, self.share, self._near = bool(self.severity), None, 0.0, 0
-            return was_firing
-        self._clear = 0
-        if share < NEAR_SHARE:
-            return False
-        self._near += 1
-        before = self.severity, round(self.share, 2)
-        self.share = max(self.share, share)
-        if self._near < NEAR_READINGS or self._readings < WARM_UP_READINGS:
-            return False
-        self.severity = "warning" if self.share > self._early_share + RISE_SHARE else "info"
-        return before != (self.severity, round(self.share, 2))
+        self._clear = self._clear + 1 if share < CLEAR_SHARE else 0
+        if self._clear >= CLEAR_READINGS:
+            self.severity, self.share, self._near = None, 0.0, 0
+        elif share >= NEAR_SHARE:
+            self._near, self.share = self._near + 1, max(self.share, share)
+        if self._near >= NEAR_READINGS and self._readings >= WARM_UP_READINGS:
+            self.severity = "warning" if self.share > self._early_share + RISE_SHARE else "info"
 
 
 class FragmentationRule:
@@ -65,10 +56,10 @@ class FragmentationRule:
     def is_at_rest(self, retries: int) -> bool:
         return retries == self._retries and not self.severity
 
-    def observe(self, step: int, retries: int, ooms: int, peak: int, split: int, limit: int) -> bool:
-        """Takes the allocator's running counts, and the step's peak and most split bytes. True if judged anew."""
+    def observe(self, step: int, retries: int, ooms: int, peak: int, split: int, limit: int) -> None:
+        """Takes the allocator's running counts, and the step's peak and most split bytes."""
         if self.is_at_rest(retries):
-            return False
+            return
         # A failed allocation retries too, whatever its cause.
         retried = retries > self._retries and ooms == self._ooms
         self._retries, self._ooms = retries, ooms
@@ -80,8 +71,5 @@ class FragmentationRule:
             if self.severity or len(self.retry_steps) >= LEAST_RETRIES:
                 tight = self.severity == "warning" or peak + split >= NEAR_SHARE * limit
                 self.severity = "warning" if tight else "info"
-                return True
         elif self.severity and not self.retry_steps:
             self.severity = None
-            return True
-        return False

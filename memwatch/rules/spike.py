@@ -5,7 +5,8 @@ from math import prod
 from operator import attrgetter
 from typing import NamedTuple
 
-from memwatch.recording.model import Inputs
+from memwatch.memory import HOST
+from memwatch.phases import Inputs
 from memwatch.wording import MIB
 
 LEAST_EXCESS = 32 * MIB  # smaller differences endanger no job, and drown in the host's noise
@@ -23,17 +24,16 @@ _FARTHEST_NEIGHBOUR = 3  # a much smaller input predicts nothing
 class ShapeCost:
     """One input shape, in training or in evaluation, and the bytes that it takes above its step's starting level."""
 
-    __slots__ = "cost decodes evaluation inputs label last_step latest memory readings size steps".split()  # noqa: SIM905
+    __slots__ = ("cost", "decodes", "evaluation", "inputs", "last_round", "latest", "memory", "size", "steps")
 
     def __init__(self, inputs: Inputs, evaluation: bool) -> None:
         self.inputs = inputs
         self.evaluation = evaluation
         self.size = sum(map(prod, inputs))
         self.decodes = False  # one token of a generation
-        self.label = b""  # the inputs as the ring stores them
-        self.memory = "host"
-        self.steps = self.readings = 0
-        self.last_step = -1
+        self.memory = HOST  # where it costs most
+        self.steps = 0
+        self.last_round = -1
         self.cost: int | None = None
         self.latest: int | None = None
 
@@ -42,6 +42,8 @@ class ShapeCost:
 
 
 class Spike(NamedTuple):
+    """A shape that needs far more than the usual step."""
+
     shape: ShapeCost
     cost: int
     usual: int
@@ -59,6 +61,8 @@ def is_cliff(cost: int, size: int, neighbour_cost: int, neighbour_size: int) -> 
 
 
 class SpikeRule:
+    """Keeps each shape's cost, and `spikes` true."""
+
     def __init__(self) -> None:
         self.shapes: dict[tuple[Inputs, bool], ShapeCost] = {}
         self.spikes: dict[ShapeCost, Spike] = {}
@@ -148,7 +152,7 @@ class SpikeRule:
 
     def _least_expected(self, shape: ShapeCost) -> int:
         """The host is sampled, so its readings can be far too low, and a cheap neighbour proves little."""
-        if shape.memory != "host":
+        if shape.memory is not HOST:
             return self.usual
         others = [other for other in self.shapes.values() if other is not shape and other.size <= 1.5 * shape.size]
         costs = sorted(other.cost for other in others if other.cost is not None and other not in self.spikes)

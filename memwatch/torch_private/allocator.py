@@ -136,12 +136,15 @@ def shared_peaks() -> SharedPeaks:
     return SharedPeaks()
 
 
-def devices_in_use() -> list[int]:
-    """Neither initialises CUDA nor creates a context."""
+def devices_with_context() -> list[int]:
+    """Neither initialises CUDA nor creates a context, and leaves the allocator alone."""
     if not torch.cuda.is_initialized():
         return []
-    with_context = filter(_C._cuda_hasPrimaryContext, range(_C._cuda_getDeviceCount()))
-    return [index for index in with_context if _read(index)["reserved_bytes"]["all"]["peak"]]
+    return list(filter(_C._cuda_hasPrimaryContext, range(_C._cuda_getDeviceCount())))
+
+
+def devices_in_use() -> list[int]:
+    return [index for index in devices_with_context() if _read(index)["reserved_bytes"]["all"]["peak"]]
 
 
 def memory_fraction(index: int) -> float:

@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from memwatch.recording.model import Inputs
+from memwatch.phases import Inputs
+
+T = TypeVar("T")
 
 MOST_INPUTS = 32
 _MOST_ARGUMENTS_VISITED = 512
@@ -57,8 +59,8 @@ def own_parameters(model: Module) -> Iterator[Tensor]:
         yield from (value for _, value in vars(module).get("_parameters", {}).items() if value is not None)
 
 
-def living(models: dict[int, weakref.ref[Module]]) -> list[Module]:
-    return [model for reference in list(models.values()) if (model := reference()) is not None]
+def living(references: dict[int, weakref.ref[T]]) -> list[T]:
+    return [value for reference in list(references.values()) if (value := reference()) is not None]
 
 
 def input_shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:

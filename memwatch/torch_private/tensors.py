@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from memwatch.interruptions import pass_on_interruption
+from memwatch.memory import HOST, Memory, device_memory
 
 Result = TypeVar("Result")
 TensorBase: Any = torch._C.TensorBase
@@ -17,8 +18,10 @@ _HOOK_FIELDS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Storage(NamedTuple):
+    """The memory behind a tensor."""
+
     id: int
-    memory: str
+    memory: Memory
     bytes: int
     used_bytes: int  # by the tensor through which it was found
 
@@ -47,7 +50,8 @@ def storage_of(tensor: Any) -> Storage | None:
         pass_on_interruption(error)
         return None
     device = storage.device
-    return Storage(storage._cdata, "host" if device.type == "cpu" else str(device), storage.nbytes(), used)
+    memory = HOST if device.type == "cpu" else device_memory(device.type, device.index or 0)
+    return Storage(storage._cdata, memory, storage.nbytes(), used)
 
 
 def local_tensor(tensor: Any) -> Any:
@@ -55,11 +59,11 @@ def local_tensor(tensor: Any) -> Any:
     return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor
 
 
-def storage_bytes(values: Iterable[object]) -> dict[str, int]:
-    """Of those that are tensors, by memory ("cuda:0" or "host"). A storage that several share counts once."""
+def storage_bytes(values: Iterable[object]) -> dict[Memory, int]:
+    """Of those that are tensors, by memory. A storage that several share counts once."""
     with torch._C.DisableTorchFunction():
         found = [storage_of(local_tensor(value)) for value in values if issubclass(type(value), TensorBase)]
-    sizes: Counter[str] = Counter()
+    sizes: Counter[Memory] = Counter()
     for storage in {storage.id: storage for storage in found if storage}.values():
         sizes[storage.memory] += storage.bytes
     return sizes

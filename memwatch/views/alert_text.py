@@ -23,8 +23,13 @@ def details(alert: Alert) -> list[tuple[str, str]]:
     return [(heading, text) for heading, text in [*rows, ("fix", alert["advice"])] if text]
 
 
-def alert_text(alert: Alert, headline: str | None = None) -> str:
-    return "\n".join([headline or alert["summary"], *(f"  {heading:9}{text}" for heading, text in details(alert))])
+def headline(alert: Alert, text: str | None = None) -> str:
+    return f"{alert['severity']}: {text or alert['summary']}"
+
+
+def alert_text(alert: Alert, text: str | None = None) -> str:
+    """`text` takes the summary's place."""
+    return "\n".join([headline(alert, text), *(f"  {heading:9}{text}" for heading, text in details(alert))])
 
 
 def _post_mortem_rows(post_mortem: PostMortem) -> list[tuple[str, str]]:

@@ -20,11 +20,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from memwatch.budget import Budget
-from memwatch.diagnosis import census, inquiry
+from memwatch.diagnosis import census, leak_search
 from memwatch.diagnosis.census import Request, take_census
-from memwatch.diagnosis.leak import LeakDiagnosis
+from memwatch.diagnosis.leak import diagnose_leak
 from memwatch.diagnosis.places import format_path
+from memwatch.memory import HOST
+from memwatch.schedule import Budget
 from memwatch.torch_private.autograd import SAVED_TENSORS_VISIBLE
 
 MIB = 1 << 20
@@ -37,7 +38,7 @@ def unhurried(monkeypatch):
 
 
 def weigh(wide=False, **roots):
-    places = take_census(Request("host", wide, roots, every_graph=True)).places
+    places = take_census(Request(HOST, wide, roots, every_graph=True)).places
     return {format_path(path, []): place for path, place in reversed(places.items())}
 
 
@@ -109,7 +110,7 @@ def test_keeps_nothing_alive_and_neither_makes_nor_collects_garbage():
         cycle.held = [cycle, torch.ones(MIB)]
         dead, cycle = weakref.ref(cycle), None
         tensor = torch.ones(MIB, requires_grad=True).exp()
-        diagnosis = LeakDiagnosis("host", MIB, Budget(1, 1000))
+        diagnosis = diagnose_leak(HOST, MIB, Budget(1, 1000))
         diagnosis.advance(1)
         places = weigh(wide=True)
         assert not weakref.getweakrefs(tensor)
@@ -124,7 +125,7 @@ def test_keeps_nothing_alive_and_neither_makes_nor_collects_garbage():
         gc.enable()
     gc.callbacks.append(lambda *_: passes.append(sys._getframe(1).f_code.co_name))
     try:
-        take_census(Request("host", wide=True))
+        take_census(Request(HOST, wide=True))
     finally:
         gc.callbacks.pop()
     assert set(passes) <= {"undisturbed", "take_census", sys._getframe().f_code.co_name}  # only once it is over
@@ -212,15 +213,15 @@ def test_a_graph_counts_what_it_saved_until_backward_frees_it():
 
 def test_time_that_runs_out_gives_a_partial_census(monkeypatch):
     monkeypatch.setattr(census, "_MOST_SECONDS", 0)
-    assert not take_census(Request("host", wide=True)).complete
+    assert not take_census(Request(HOST, wide=True)).complete
 
 
 def test_waits_for_its_budget_and_ends_once_the_answer_has_held():
     budget, kept = Budget(1e-6), []
     budget.spend(1)
-    starved, diagnosis = LeakDiagnosis("host", 10_000, budget), LeakDiagnosis("host", 10_000, Budget(1, 1000))
+    starved, diagnosis = diagnose_leak(HOST, 10_000, budget), diagnose_leak(HOST, 10_000, Budget(1, 1000))
     findings = []
-    for step in range(1, 3 * inquiry.SETTLED_STEPS):
+    for step in range(1, 3 * leak_search.SETTLED_STEPS):
         kept.append(bytes(10_000))
         assert starved.advance(step) is None
         if not diagnosis.done and (finding := diagnosis.advance(step)):
@@ -232,8 +233,8 @@ def test_waits_for_its_budget_and_ends_once_the_answer_has_held():
 
 def test_stairs_are_still_found_after_a_fruitless_wide_census_has_spent_the_budget(monkeypatch):
     budget, kept, wide_steps, holders = Budget(1e-6, savings=1000), [], [], []
-    monkeypatch.setattr(inquiry, "_CREDIT_SECONDS", 100)  # the seconds of a busy machine are not the point
-    monkeypatch.setattr(inquiry.Inquiry, "_level", lambda _: 100_000 * step)  # as noise may have it
+    monkeypatch.setattr(leak_search, "_CREDIT_SECONDS", 100)  # the seconds of a busy machine are not the point
+    monkeypatch.setattr(leak_search.LeakSearch, "_level", lambda _: 100_000 * step)  # as noise may have it
 
     def spend_all_if_wide(request):
         if request.wide:
@@ -241,8 +242,8 @@ def test_stairs_are_still_found_after_a_fruitless_wide_census_has_spent_the_budg
             budget.spend(2000)
         return take_census(request)
 
-    monkeypatch.setattr(inquiry, "take_census", spend_all_if_wide)
-    diagnosis = LeakDiagnosis("host", 100_000, budget)
+    monkeypatch.setattr(leak_search, "take_census", spend_all_if_wide)
+    diagnosis = diagnose_leak(HOST, 100_000, budget)
     for step in range(1, 200):
         if step % 40 == 0:
             kept.append(bytes(4_000_000))
@@ -254,7 +255,7 @@ def test_stairs_are_still_found_after_a_fruitless_wide_census_has_spent_the_budg
 
 @pytest.mark.parametrize("profiler", [None, lambda *_: None])
 def test_watches_a_library_store_unless_the_job_is_being_profiled(profiler):
-    diagnosis, handler = LeakDiagnosis("host", 100_000, Budget(1, 1000)), logging.handlers.BufferingHandler(1000)
+    diagnosis, handler = diagnose_leak(HOST, 100_000, Budget(1, 1000)), logging.handlers.BufferingHandler(1000)
     logger = logging.Logger("job")
     logger.addHandler(handler)
     sys.setprofile(profiler)
@@ -275,6 +276,7 @@ def test_by_hand_as_in_a_notebook(tmp_path):
         import json, linecache, torch
         from memwatch.diagnosis.by_hand import diagnose_now
         from memwatch.diagnosis.holders import Inventory
+        from memwatch.memory import HOST, device_memory
         def cell(number, text):
             linecache.cache[f"<cell-{number}>"] = len(text), None, text.splitlines(True), f"<cell-{number}>"
             exec(compile(text, f"<cell-{number}>", "exec"), globals())
@@ -287,7 +289,7 @@ def test_by_hand_as_in_a_notebook(tmp_path):
             trainer = Trainer()''')
         first = diagnose_now()
         cell(2, "for _ in range(20): trainer.step()")
-        print(json.dumps([first, diagnose_now(), diagnose_now(), Inventory("host").largest(2)]))
+        print(json.dumps([first, diagnose_now(), diagnose_now(), Inventory(HOST).largest(2)]))
     """
     first, second, third, largest = json.loads(run(["python", write_script(tmp_path, script)]).stdout)
     assert first["host"]["grown"] is None and third["host"]["grown"] == []
@@ -304,17 +306,18 @@ def test_by_hand_as_in_a_notebook(tmp_path):
 def test_a_long_graph_that_was_examined_throughout_can_still_be_freed(tmp_path):
     script = """
         import torch
-        from memwatch.budget import Budget
+        from memwatch.schedule import Budget
         from memwatch.diagnosis.holders import Inventory
-        from memwatch.diagnosis.leak import LeakDiagnosis
+        from memwatch.memory import HOST, device_memory
+        from memwatch.diagnosis.leak import diagnose_leak
         for attempt in range(2):  # the second shows that freed nodes no longer count against the ration
-            diagnosis, total = LeakDiagnosis("host", 500_000, Budget(1, 1000)), torch.zeros((), requires_grad=True)
+            diagnosis, total = diagnose_leak(HOST, 500_000, Budget(1, 1000)), torch.zeros((), requires_grad=True)
             for step in range(1, 200):
                 for _ in range(500):
                     total = total + 1
                 diagnosis.advance(step)
                 if step % 10 == 0:
-                    Inventory("host").largest()
+                    Inventory(HOST).largest()
             print(diagnosis.conclude(step)["holder"])
             del total
     """
@@ -346,6 +349,7 @@ def test_on_a_device_it_allocates_nothing_and_sees_the_job_from_an_autograd_thre
         import json, torch
         from memwatch.diagnosis.by_hand import diagnose_now
         from memwatch.diagnosis.holders import Inventory
+        from memwatch.memory import HOST, device_memory
         assert list(diagnose_now()) == ["host"] and not torch.cuda.is_initialized()
         def allocations():
             return sum(entry["action"] == "alloc" for entry in torch.cuda.memory._snapshot()["device_traces"][1])
@@ -353,7 +357,7 @@ def test_on_a_device_it_allocates_nothing_and_sees_the_job_from_an_autograd_thre
             torch.cuda.memory._record_memory_history()
             hoard = [torch.ones(1 << 20, device="cuda:1") for _ in range(30)]
             weight = torch.ones(1 << 20, device="cuda:1", requires_grad=True)
-            weight.register_hook(lambda _: print(json.dumps(Inventory("cuda:1").largest(1))))
+            weight.register_hook(lambda _: print(json.dumps(Inventory(device_memory("cuda", 1)).largest(1))))
             weight.sum().backward()
             state = lambda: (torch.cuda.memory_stats(1), allocations())
             before = state()

@@ -7,6 +7,7 @@ from jobs import TESTS, needs_cudasim, run, write_script
 from studied import Studied
 
 from memwatch.diagnosis.shape_study import MOST_TRIES
+from memwatch.memory import HOST
 from memwatch.wording import MIB
 
 ENGINES = f"""
@@ -17,10 +18,10 @@ JOB = """
 import json, sys
 import torch
 from torch import nn
-from studied import Studied
+from studied import GPU, HOST, Studied
 
 torch.set_default_device(sys.argv[1])
-memory = "cuda:0" if sys.argv[1] == "cuda" else "host"
+memory = GPU if sys.argv[1] == "cuda" else HOST
 
 class Mixer(nn.Module):
     def __init__(self):
@@ -168,7 +169,7 @@ def test_a_cause_that_is_not_found_is_given_up(debugger, reason):
     job, batch, before = Studied(torch.nn.Linear(2, 2)), torch.zeros(1, 2), sys.gettrace()
     sys.settrace(debugger)
     try:
-        answers = [job.study.explain(job.step(batch), "host", 4000 * MIB) for _ in range(MOST_TRIES + 1)]
+        answers = [job.study.explain(job.step(batch), HOST, 4000 * MIB) for _ in range(MOST_TRIES + 1)]
         assert sys.gettrace() is debugger
     finally:
         sys.settrace(before)

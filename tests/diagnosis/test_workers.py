@@ -2,15 +2,16 @@ import json
 
 from jobs import run, write_script
 
-from memwatch.budget import Budget
-from memwatch.diagnosis.leak import LeakDiagnosis
+from memwatch.diagnosis.leak import diagnose_leak
+from memwatch.memory import WORKERS
+from memwatch.schedule import Budget
 
 JOB = """
-    import json, os, torch
-    from torch.utils.data import DataLoader
-    from memwatch.budget import Budget
+    import json, torch
+    from memwatch.memory import WORKERS
+    from memwatch.schedule import Budget
     from memwatch.diagnosis import workers
-    from memwatch.diagnosis.leak import LeakDiagnosis
+    from memwatch.diagnosis.leak import diagnose_leak
 
     class Noise:
         def __init__(self):
@@ -24,7 +25,8 @@ JOB = """
     def epoch(method, diagnosis=None, first=0):
         torch.manual_seed(0)
         values = []
-        for step, value in enumerate(DataLoader(Noise(), num_workers=1, multiprocessing_context=method), first):
+        loader = torch.utils.data.DataLoader(Noise(), num_workers=1, multiprocessing_context=method)
+        for step, value in enumerate(loader, first):
             values.append(value.item())
             if diagnosis and step >= 5:
                 diagnosis.advance(step)
@@ -35,7 +37,7 @@ JOB = """
         undo = workers.install()
         assert epoch("fork") == plain
         for method in ("fork", "spawn", "forkserver"):
-            diagnosis = LeakDiagnosis("workers", 100_000, Budget(1, 1000))
+            diagnosis = diagnose_leak(WORKERS, 100_000, Budget(1, 1000))
             assert epoch(method, diagnosis) == plain
             print(json.dumps(diagnosis.conclude(40)))
         undo()
@@ -51,7 +53,7 @@ def test_workers_of_each_start_method_answer_and_yield_the_same_data(tmp_path):
 
 
 def test_says_so_when_no_worker_can_be_asked():
-    diagnosis = LeakDiagnosis("workers", 100_000, Budget(1, 1000))
+    diagnosis = diagnose_leak(WORKERS, 100_000, Budget(1, 1000))
     finding = diagnosis.advance(1)
     assert diagnosis.done and finding["holder"] is None and "no worker could be asked" in finding["cause"]
     diagnosis.close()

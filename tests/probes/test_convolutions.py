@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from memwatch.memory import HOST
 from memwatch.probes import convolutions
 from memwatch.recording.model import MOST_CONVOLUTIONS
 from memwatch.wording import MIB
@@ -33,7 +34,7 @@ ON_GPU = """
 import ctypes, json, signal, sys
 import torch
 from torch import nn
-from studied import Studied
+from studied import GPU, Studied
 from memwatch.probes import cudnn_log
 from memwatch.torch_private import allocator
 
@@ -72,7 +73,7 @@ def benchmark(batch=16):
         shapes = job.step(lines(batch))
         first = table(job)["forward"]
         job.step(lines(batch))
-    return first, table(job)["forward"], job.study.explain(shapes, "cuda:0", 900 << 20), job.study.degraded
+    return first, table(job)["forward"], job.study.explain(shapes, GPU, 900 << 20), job.study.degraded
 
 def fallback():
     job = reader()
@@ -118,7 +119,7 @@ def interrupt():
 def unknown_text():
     engine, cudnn_log._ENGINE = cudnn_log._ENGINE, cudnn_log.re.compile("a later format")
     job = reader()
-    finding = job.study.explain(job.step(lines(15)), "cuda:0", 1870 << 20)
+    finding = job.study.explain(job.step(lines(15)), GPU, 1870 << 20)
     found = finding, job.study.degraded, benchmark(18)
     cudnn_log._ENGINE = engine
     return found
@@ -277,7 +278,7 @@ def test_scripted_models_and_tensor_subclasses_are_seen_without_running_their_co
 
     calls, batch = [], torch.randn(1, 1, 4).as_subclass(Logged)
     eager, scripted = studied(nn.Conv1d(1, 1, 1)), studied(torch.jit.script(nn.Sequential(nn.Conv1d(1, 1, 1))))
-    eager.study.begin(eager.model, ((1, 1, 4),), 1, "host")
+    eager.study.begin(eager.model, ((1, 1, 4),), 1, HOST)
     eager.model(batch)
     eager.study.end()
     scripted.step(torch.randn(1, 1, 4), backward=False)

@@ -1,17 +1,11 @@
 """The cgroup and workers probes, on fixture files."""
 
 import mmap
-import threading
-from types import SimpleNamespace
 
 import pytest
 
-from memwatch.agent.alerts import AlertBook
-from memwatch.agent.faults import Faults
-from memwatch.agent.leaks import Leaks
-from memwatch.agent.memories import Memories
-from memwatch.agent.surroundings import Surroundings
-from memwatch.probes.cgroup import HostLimit, Usage
+from memwatch.memory import Usage
+from memwatch.probes.cgroup import HostLimit
 from memwatch.probes.workers import WorkersProbe
 from memwatch.wording import GIB, MIB
 
@@ -70,15 +64,3 @@ def test_only_the_own_pages_of_dataloader_workers_count(proc):
     files = {"7/comm": "pt_data_worker\n", "8/comm": "wandb\n"}
     files |= {f"{pid}/{name}": text for pid in (7, 8) for name, text in (("statm", statm), ("smaps_rollup", rollup))}
     assert WorkersProbe(proc(files)).read([7, 8, 9]) == [30 * MIB]
-
-
-def test_workers_that_exit_after_the_last_step_resolve_no_leak(monkeypatch):
-    memories, alerts = Memories(Faults()), AlertBook(on_news=lambda: None)
-    judge = SimpleNamespace(lock=threading.RLock(), leaks=Leaks(memories, alerts, first_use={}, budget=None))
-    surroundings = Surroundings(memories, judge)
-    monkeypatch.setattr(WorkersProbe, "read", lambda *_: [judge.steps * MIB] * 2 if judge.steps < 600 else [MIB])
-    for step in range(6, 601, 6):
-        judge.steps = step
-        surroundings.read_workers()
-    memories.host.close()
-    assert alerts.firing("leak", "workers")["bytes_per_step"] == 2 * MIB

@@ -21,7 +21,7 @@ JOB = """
     def measure(name, action):
         before = probe.read()
         kept.append(action())
-        gains[name] = [(after - was) / MIB for was, after in zip(before, probe.read())]
+        gains[name] = [(after - was) / MIB for was, after in zip(before[:2], probe.read())]
 
     def touch(memory):
         for offset in range(0, len(memory), mmap.PAGESIZE):
@@ -78,7 +78,7 @@ def test_falls_back_to_resident_memory_with_a_higher_floor(tmp_path, monkeypatch
     (tmp_path / "self/status").write_text("Name:\tpython\nRssShmem:\t      8 kB\n")
     probe = HostProbe(str(tmp_path))
     assert probe.rss() == 500 * mmap.PAGESIZE
-    assert probe.read() == (300 * mmap.PAGESIZE + 8192, 300 * mmap.PAGESIZE)
+    assert probe.read()[:2] == (300 * mmap.PAGESIZE + 8192, 300 * mmap.PAGESIZE)
     assert probe.least_growth == RESIDENT_LEAST_GROWTH
     probe.close()
     probe.close()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from synthetic_runs import DAY, GIB, MIB, healthy_run, leaking_run, score_healthy, score_leaking
 
 from memwatch.rules.floor import Floor
-from memwatch.rules.leak import Leak, LeakRule, SharedLimit, forecast, without_repeats
+from memwatch.rules.leak import Leak, LeakRule, Level, SharedLimit, forecast, without_repeats
 
 
 def follow(level, steps, size=lambda step: 0, gap=1, headroom=None):
@@ -48,6 +48,7 @@ def test_stair_each_epoch_fires_early_and_stays(epoch):
 def test_leaving_out_repeated_levels_loses_no_stair(epoch, batch):
     rule = LeakRule()
     levels = [(step, (step - 1) // epoch * GIB, 1) for step in range(1, 6 * epoch)]
+    levels = [Level(*level) for level in levels]
     kept = [level for start in range(0, len(levels), batch) for level in without_repeats(levels[start : start + batch])]
     for level in kept:
         rule.observe(*level)

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -5,9 +7,13 @@ from memwatch.rules.pressure import FragmentationRule, NearLimitRule
 from memwatch.wording import GIB
 
 
+def changes(severities):
+    return [now for before, now in pairwise([None, *severities]) if now != before]
+
+
 def near(shares):
     rule = NearLimitRule()
-    return [rule.severity for share in shares if rule.observe(share)]
+    return changes(rule.observe(share) or rule.severity for share in shares)
 
 
 def test_a_steady_97_percent_is_info_and_a_rise_is_a_warning():
@@ -28,9 +34,9 @@ def fragmentation(retry_steps, split, ooms=False, steps=1000):
     rule, retries, verdicts = FragmentationRule(), 0, []
     for step in range(1, steps):
         retries += step in retry_steps
-        if rule.observe(step, retries, retries * ooms, 5 * GIB, split, 10 * GIB):
-            verdicts.append(rule.severity)
-    return verdicts
+        rule.observe(step, retries, retries * ooms, 5 * GIB, split, 10 * GIB)
+        verdicts.append(rule.severity)
+    return changes(verdicts)
 
 
 def test_repeated_retries_with_much_split_memory_fire_and_resolve():

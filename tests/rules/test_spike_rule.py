@@ -4,11 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from memwatch.memory import HOST, device_memory
 from memwatch.rules.spike import MOST_TRACKED, SpikeRule
 from memwatch.wording import GIB, MIB
 
+GPU = device_memory("cuda", 0)
 
-def feed(steps, rule=None, evaluation=False, memory="cuda:0", inputs_of=lambda rows: ((rows, 8),)):
+
+def feed(steps, rule=None, evaluation=False, memory=GPU, inputs_of=lambda rows: ((rows, 8),)):
     """Takes (rows, cost) pairs. Returns the rule and every shape that was ever called a spike."""
     rule, called = rule or SpikeRule(), set()
     for rows, cost in steps:
@@ -92,7 +95,7 @@ def test_host_readings_that_missed_their_peak_make_no_cliff(seed):
     generator = random.Random(seed)
     rows = [generator.randint(16, 256) for _ in range(300)]
     steps = ((n, int(n * MIB * generator.choice([0.01, 0.4, 1, 1]))) for n in rows)
-    assert feed(steps, memory="host")[1] == set()
+    assert feed(steps, memory=HOST)[1] == set()
 
 
 @given(st.integers(0, 10**6), st.sampled_from([1, 2]), st.integers(1, 64))

@@ -2,8 +2,8 @@
 
 import sys
 from time import perf_counter
+from typing import NamedTuple
 
-from memwatch.budget import Budget
 from memwatch.diagnosis.census import Census, Request, take_census, undisturbed
 from memwatch.diagnosis.findings import finding_for, is_stored_by_a_library, lines_for
 from memwatch.diagnosis.frames import running_frames
@@ -12,9 +12,10 @@ from memwatch.diagnosis.mechanisms import as_native_lead, holder_of, without_hol
 from memwatch.diagnosis.objects import Edge
 from memwatch.diagnosis.places import Path
 from memwatch.diagnosis.store_watch import StoreWatch
-from memwatch.probes.host import HostProbe
+from memwatch.memory import HOST, Memory
+from memwatch.probes.meters import open_meter
 from memwatch.recording.model import Finding, Line
-from memwatch.torch_private import allocator
+from memwatch.schedule import Budget
 
 # An answer that has held for this many steps is final. Until then, a list that an epoch's end clears may mislead.
 SETTLED_STEPS = 500
@@ -28,16 +29,25 @@ _LEAST_TRUST = 0.35
 _CREDIT_SECONDS = 0.5
 
 
-class Inquiry:
+class Look(NamedTuple):
+    """A step at which a census was taken, and the memory's level then."""
+
+    step: int = 0
+    level: int = 0
+
+
+class LeakSearch:
+    """A `LeakDiagnosis` of the host or a device."""
+
     unit = "step"
 
-    def __init__(self, memory: str, bytes_per_step: float | None, budget: Budget) -> None:
+    def __init__(self, memory: Memory, bytes_per_step: float | None, budget: Budget) -> None:
         self.done = False
         self._memory, self._rate, self._budget = memory, bytes_per_step, budget
-        self._host = HostProbe() if memory == "host" else None
+        self._meter = open_meter(memory)
         self._growth = Growth()
         self._due = self._looks = self._wide_looks = self._answered_step = 0
-        self._first = self._last = self._last_wide = (0, 0)  # each a step, and the memory's level then
+        self._first = self._last = self._last_wide = Look()
         self._credit = 0.0
         self._anchor: int | None = None
         self._library_roots: frozenset[Edge] = frozenset()
@@ -59,7 +69,7 @@ class Inquiry:
             return None
         began, on_credit = perf_counter(), not self._budget.allows()
         finding = undisturbed(lambda: self._look(step, final=False)) if self._is_worth_a_look(step) else None
-        elapsed = step - self._first[0]
+        elapsed = step - self._first.step
         is_answered = self._suspect and self._told and not self._to_watch
         gap = _WATCH_STEPS if self._watch else elapsed if is_answered else elapsed // 8
         self._due = step + max(_SHORTEST_GAP, gap)
@@ -71,7 +81,7 @@ class Inquiry:
     def conclude(self, step: int) -> Finding | None:
         # At the end, containers have been emptied and frames have returned: a late look would only spoil an answer.
         if self._looks and not self.done and not (self._told and self._told["holder"]):
-            undisturbed(lambda: self._look(max(step, self._last[0] + 1), final=True))
+            undisturbed(lambda: self._look(max(step, self._last.step + 1), final=True))
         self.close()
         return self._told
 
@@ -80,38 +90,35 @@ class Inquiry:
         if self._watch:
             self._end_watch()
         self._growth, self._suspect = Growth(), None
-        if self._host:
-            self._host.close()
+        self._meter.close()
 
     def _roots(self) -> dict[str, object]:
         return {}
 
     def _level(self) -> int:
-        if self._host:
-            return sum(self._host.read() or ())  # the heap and the resident pages: either may miss a leak
-        return int(allocator.stats(int(self._memory.partition(":")[2]))["allocated_bytes"]["all"]["current"])
+        return self._meter.level()
 
     def _is_material(self, gain: float, steps: int) -> bool:
         return gain > max(0.0, 2 * LEAST_SHARE * (self._rate or 0) * steps)
 
-    def _has_grown_since(self, then: tuple[int, int], step: int) -> bool:
-        return self._is_material(self._level() - then[1], step - then[0])
+    def _has_grown_since(self, then: Look, step: int) -> bool:
+        return self._is_material(self._level() - then.level, step - then.step)
 
     def _is_worth_a_look(self, step: int) -> bool:
         """While memory stands still between two stairs, only each time that the wait has doubled."""
-        waited, elapsed = step - self._last[0], step - self._first[0]
+        waited, elapsed = step - self._last.step, step - self._first.step
         if self._looks < _LEAST_LOOKS or self._to_watch or 2 * waited >= elapsed:
             return True
-        gain = self._level() - self._last[1]
+        gain = self._level() - self._last.level
         return self._is_material(gain, waited * 10) or (4 * waited >= elapsed and self._is_material(gain, waited))
 
     def _needs_wide_census(self, step: int) -> bool:
         """Libraries and the heap cost far more, so they are searched only if variables explain too little."""
         suspect = self._suspect
         is_explained = suspect and not suspect.place.is_remote and self._is_material(suspect.bytes, 1)
-        if self._looks < 2 or is_explained or step - self._last_wide[0] < 2 * _SHORTEST_GAP:
+        if self._looks < 2 or is_explained or step - self._last_wide.step < 2 * _SHORTEST_GAP:
             return False
-        is_time = step - self._first[0] >= 4 * (self._last_wide[0] - self._first[0])
+        is_time = step - self._first.step >= 4 * (self._last_wide.step - self._first.step)
         return self._wide_looks == 1 or (is_time and self._has_grown_since(self._last_wide, step))
 
     def _look(self, step: int, final: bool) -> Finding | None:
@@ -121,14 +128,14 @@ class Inquiry:
         request.is_thrifty = self._suspect is not None and self._looks >= _LEAST_LOOKS
         census = take_census(request)
         self._growth.add(census, step, wide)
-        self._last = step, self._level()  # after the census, whose own memory is no growth of the job's
+        self._last = Look(step, self._level())  # after the census, whose own memory is no growth of the job's
         if not self._looks:
             self._first = self._last_wide = self._last
         if wide:
             self._wide_looks, self._last_wide, self._anchor = self._wide_looks + 1, self._last, census.anchor
             self._credit = _CREDIT_SECONDS
         self._looks += 1
-        self.done = final or step - self._first[0] >= max(LEAST_PATIENCE, self._first[0])
+        self.done = final or step - self._first.step >= max(LEAST_PATIENCE, self._first.step)
         finding = self._judge(census, step)
         if census.wanted and not self.done and sys.getprofile() is None:
             self._watch = StoreWatch(*census.wanted)
@@ -145,7 +152,7 @@ class Inquiry:
     def _judge(self, census: Census, step: int) -> Finding | None:
         suspects = self._growth.suspects()
         glimpsed = (suspect.place.path[0] for suspect in suspects if suspect.place.is_remote and suspect.way == "items")
-        self._library_roots |= {edge for edge in glimpsed if edge[0] == "global"}
+        self._library_roots |= {edge for edge in glimpsed if edge.kind == "global"}
         suspect = self._suspect = likeliest(suspects, self._rate, _LEAST_TRUST)
         if suspect is None or (self._looks < _LEAST_LOOKS and not self.done):
             return self._unexplained(census, suspects, step)
@@ -175,14 +182,14 @@ class Inquiry:
         return self._told
 
     def _unexplained(self, census: Census, suspects: list[Suspect], step: int) -> Finding | None:
-        has_grown = self._is_material(self._last[1] - self._first[1], step - self._first[0])
-        is_searched = self._wide_looks >= 2 and step > self._last_wide[0]
+        has_grown = self._is_material(self._last.level - self._first.level, step - self._first.step)
+        is_searched = self._wide_looks >= 2 and step > self._last_wide.step
         is_withdrawn = self._told is not None and self._told["holder"] is not None
         if not (self.done or is_withdrawn or (has_grown and is_searched)):
             return None
         # Handles to native memory, and small tensors that pin a fragmented heap, cost more than can be counted.
         handles = (each for each in suspects if each.way == "items" and each.trust == 1 and each.is_opaque)
-        if self._memory == "host" and has_grown and (lead := next(handles, None)):
+        if self._memory is HOST and has_grown and (lead := next(handles, None)):
             return as_native_lead(finding_for(lead, census.files, self.unit, self._lines_for(lead, census)))
         is_whole = census.complete and all(place.chain.complete for place in census.places.values() if place.chain)
         return without_holder(self._memory, has_grown, is_whole)

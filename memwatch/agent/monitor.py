@@ -1,0 +1,191 @@
+"""Wires up the parts that watch one process, describes it, and ends them in order."""
+
+import os
+import threading
+import time
+import weakref
+
+from torch.nn import Module
+
+from memwatch import schedule
+from memwatch.agent import identity
+from memwatch.agent.alert_log import log_change
+from memwatch.agent.background_probes import BackgroundProbes
+from memwatch.agent.devices import Devices
+from memwatch.agent.diagnoser import Diagnoser
+from memwatch.agent.oom_inspector import OomInspector
+from memwatch.agent.oom_tracker import OomTracker
+from memwatch.agent.periodic_tasks import PeriodicTasks, Task
+from memwatch.agent.recorder import Recorder
+from memwatch.agent.sampler import Sampler
+from memwatch.agent.step_profiler import StepProfiler
+from memwatch.agent.timeline import Timeline
+from memwatch.alerting.alert_book import AlertChange
+from memwatch.alerting.evaluator import Evaluator
+from memwatch.alerting.events import HostRead, JobEnding
+from memwatch.diagnosis.breakdown import Breakdown
+from memwatch.diagnosis.shape_study import ShapeStudy
+from memwatch.faults import Faults
+from memwatch.probes.cuda import CUDA
+from memwatch.probes.host import HostProbe
+from memwatch.recording.ending import end
+from memwatch.recording.model import FORMAT, Delivery, Process, Status
+from memwatch.recording.ring import Ring
+from memwatch.settings import Settings
+
+_FIRST_WRITE_SECONDS, _LAST_WRITE_SECONDS, _DRIVER_SECONDS = 1, 10, 0.5
+_RECORDED_STEPS = 16
+
+
+class Monitor:
+    """Everything that exists from a process's first model call on."""
+
+    def __init__(self, settings: Settings, faults: Faults, models: dict[int, weakref.ref[Module]]) -> None:
+        self._settings, self._faults = settings, faults
+        self._run = settings.run or identity.default_run_name(settings.node)
+        self._id, self._started_at, self._rank = os.urandom(8).hex(), time.time(), identity.find_rank()
+        self._final: Process | None = None
+        self._ring, self._host = Ring(), HostProbe()
+        self._evaluator = evaluator = Evaluator(
+            faults, [log_change, self._record_soon], None, self._host.least_growth, identity.scheduled_end()
+        )
+        submit = evaluator.submit
+
+        # The job's side.
+        budget = schedule.DIAGNOSIS.budget(settings.budget) if settings.diagnose else None
+        self._study, breakdown = ShapeStudy(settings.budget, settings.diagnose), Breakdown(models)
+        self._devices = devices = Devices(CUDA, submit, faults, self._watch_devices)
+        self._diagnoser = Diagnoser(evaluator, self._study, budget, faults)
+        self._profiler = StepProfiler(devices, self._study, breakdown, submit, faults, settings.budget)
+        self._inspector = OomInspector(devices, self._ring, breakdown, self._study, budget, faults)
+        self._ooms = OomTracker(self._inspector, self._diagnoser, self._study, submit, faults)
+        sampler = Sampler(devices, self._host, self._profiler, self._ooms, self._diagnoser, self._ring, submit, faults)
+        self.timeline = timeline = Timeline(sampler, self._profiler, self._ooms, self._ring, submit)
+
+        # The background. The driver has a thread of its own, so that a call that hangs stops nothing else.
+        self._probes = probes = BackgroundProbes(evaluator, devices, lambda: timeline.steps, self._watch_devices)
+        self._recorder = recorder = Recorder(settings, self.describe, evaluator.history, self._inspector.files)
+        self._driver_guard = faults.guard("NVML")
+        self._driver_tasks = PeriodicTasks("memwatch-driver", [Task(self._driver_guard, probes.read_driver)])
+        tasks = (
+            Task(faults.guard("reading the host's limit"), probes.read_limit),
+            Task(faults.guard("sampling by the clock"), probes.read_by_the_clock),
+            Task(faults.guard("recording"), recorder.record, is_urgent=True),
+            Task(faults.guard("starting the service"), recorder.keep_service),
+            Task(faults.guard("sampling workers"), probes.read_workers),
+            Task(faults.guard("pruning old runs"), recorder.prune),
+        )
+        self._tasks = PeriodicTasks("memwatch", tasks)
+
+    def start(self) -> None:
+        self._tasks.start()
+
+    def begin_steps(self) -> None:
+        """By now the job has set up its process group and its devices."""
+        self._rank, self._probes.has_steps = identity.find_rank(), True
+        self._inspector.training_thread = threading.get_ident()
+        if self._devices.refresh():
+            self._probes.driver_has_answered.wait(_DRIVER_SECONDS)  # while the cache stands still
+        self._recorder.is_set_up.wait(_FIRST_WRITE_SECONDS)  # or a death in step 1 would leave nothing
+
+    def pause_steps(self) -> None:
+        """Removes whatever a measurement or a diagnosis has installed in the job."""
+        self.timeline.drop_interval()
+        self._diagnoser.close()
+        self._profiler.cancel()
+
+    def report(self) -> Process:
+        """For `memwatch.report()`, with the rank and attempt that the recording was given."""
+        if not (self._final or self._probes.has_steps) and threading.current_thread() is threading.main_thread():
+            self._devices.refresh()
+        process = self.describe()
+        if writer := self._recorder.writer:
+            process["rank"], process["attempt"] = writer.rank, writer.attempt
+        return process
+
+    def describe(self) -> Process:
+        """Evaluates what is waiting, and describes the process. Any thread may call it."""
+        if self._final:
+            return self._final.copy()
+        self._ooms.notice_uncaught_error()
+        self._evaluator.submit(HostRead(self._faults.guard("reading the resident size").run(self._host.rss)))
+        self._evaluator.evaluate()
+        settings, timeline = self._settings, self.timeline
+        snapshot, progress = self._evaluator.snapshot(timeline.shape), self._ring.progress(_RECORDED_STEPS)
+        return Process(
+            format=FORMAT,
+            id=self._id,
+            run=self._run,
+            launch=os.environ.get(identity.LAUNCH_VARIABLE),
+            node=settings.node,
+            rank=self._rank,
+            attempt=1,
+            pid=os.getpid(),
+            started_at=self._started_at,
+            updated_at=time.time(),
+            status="running",
+            steps=timeline.steps,
+            evaluation_steps=timeline.evaluation_steps,
+            step_seconds=snapshot.step_seconds,
+            in_flight=progress.in_flight,
+            recent_steps=progress.recent_steps,
+            devices=snapshot.devices,
+            host=snapshot.host,
+            shapes=snapshot.shapes,
+            distinct_shapes=snapshot.distinct_shapes,
+            convolutions=self._faults.guard("the convolution table").run(self._study.convolutions) or [],
+            alerts=snapshot.alerts,
+            degraded=[
+                *settings.problems,
+                *self._faults.describe(),
+                *filter(None, [self._study.degraded, self._recorder.trouble]),
+            ],
+            delivery=Delivery(
+                urls=list(settings.alertmanager),
+                auth_file=str(settings.alertmanager_auth_file or "") or None,
+                ca_file=str(settings.alertmanager_ca_file or "") or None,
+            ),
+            ring_file=self._ring.path,
+            kill_counter=snapshot.kill_counter,
+        )
+
+    def finish(self, status: Status, error: BaseException | None) -> None:
+        """Each stage goes on whatever became of the one before, so that the last write has the right status."""
+        attempt, self._ooms.is_ending = self._faults.guard("ending the recording").run_anyway, True
+        try:
+            self._evaluator.submit(JobEnding())
+            if error:
+                attempt(self.timeline.error_raised, error)
+            attempt(self.timeline.finish, status == "finished")
+            attempt(self._profiler.cancel)
+            attempt(self._close_driver)
+            attempt(self._ooms.finish, status)
+        finally:  # a second Ctrl-C, too
+            attempt(self._diagnoser.close)
+            attempt(self._devices.backend.observe_failures, None)
+            self._close_recording(attempt(self.describe) or self.describe(), status)
+
+    def _close_driver(self) -> None:
+        if self._driver_tasks.stop(_DRIVER_SECONDS):
+            self._probes.close_driver()
+        else:
+            self._driver_guard.turn_off("a driver call did not return")
+        self._devices.refresh()  # which the driver's last answer is matched with
+
+    def _close_recording(self, final: Process, status: Status) -> None:
+        end(final, status)
+        final["ring_file"], self._final = None, final
+        if self._tasks.stop(_LAST_WRITE_SECONDS):
+            self._recorder.close()
+            self._probes.close_host()
+            self._host.close()
+        self._ring.remove()
+
+    def _record_soon(self, _change: AlertChange) -> None:
+        self._tasks.wake()
+
+    def _watch_devices(self) -> None:
+        self._faults.guard("observing failed allocations").run(
+            self._devices.backend.observe_failures, self.timeline.allocation_failed
+        )
+        self._driver_guard.run(self._driver_tasks.start)

@@ -1,0 +1,46 @@
+"""Everything that memwatch changes in a job. Each is a risk to the job, so a new one must be listed here.
+
+For as long as the agent runs: `PATCHES`, below.
+
+For the rest of the process's life, doing nothing once the agent has stopped:
+- the prologue of `Module.__call__` (torch_private/model_calls.py): the profiler and Dynamo remember its code;
+- the allocator's peak reader and reset (torch_private/allocator.py): they give the job back the peaks that ours wiped;
+- an OOM observer (the same file): torch cannot detach one.
+
+For one interval at a time, and removed by `Monitor.pause_steps` or `Monitor.finish` at the latest:
+- kernels for the two convolution operators (torch_private/convolution.py), to see a new shape's algorithms;
+- cuDNN's log callback and `sys.unraisablehook` (probes/cudnn_log.py), for one convolution;
+- a trace function (diagnosis/spike_lines.py), to find the line of a spike;
+- a profile function (diagnosis/store_watch.py), to find the line at which a library's container grows.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from memwatch.agent.exit_status import report_exits
+from memwatch.diagnosis import workers
+from memwatch.torch_private.model_calls import model_calls
+
+if TYPE_CHECKING:
+    from memwatch.agent.agent import Agent
+
+Undo = Callable[[], None]
+
+
+class Patch(NamedTuple):
+    """One change, which the agent installs when it starts."""
+
+    purpose: str
+    install: Callable[["Agent"], Undo]
+    is_for_diagnosis: bool = False
+
+
+PATCHES = (
+    Patch("watching model calls", lambda agent: model_calls().listen(agent.waiting, agent.pause)),
+    Patch("watching optimizers", lambda agent: register_optimizer_step_pre_hook(agent.before_optimizer).remove),
+    Patch("watching optimizers", lambda agent: register_optimizer_step_post_hook(agent.after_optimizer).remove),
+    Patch("noting the exit status", lambda agent: report_exits(agent.exit_called)),
+    Patch("looking inside workers", lambda agent: workers.install(), is_for_diagnosis=True),
+)

@@ -1,0 +1,1 @@
+"""From events to alerts, with no torch, no I/O and an injected clock: events -> detectors -> conditions -> book."""

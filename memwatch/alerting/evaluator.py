@@ -1,0 +1,138 @@
+"""The one owner of the rules' state and the alerts. Any thread may call any of its methods."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from memwatch.alerting.alert_book import AlertBook, AlertChange, Condition, Key
+from memwatch.alerting.clock import Clock
+from memwatch.alerting.detectors import Detector, Detectors
+from memwatch.alerting.events import ORDERED, Event, Interval, Intervals
+from memwatch.alerting.job_state import JobState
+from memwatch.alerting.queries import Queries
+from memwatch.faults import Faults
+from memwatch.phases import InputShape
+from memwatch.recording.model import Alert, Device, History, Host, KillCounter, Shape
+
+# If nothing evaluates, because of a fault of ours, the job's memory must not grow with its steps.
+_MOST_WAITING = 10_000
+
+
+class Snapshot(NamedTuple):
+    """The evaluator's part of a recording."""
+
+    step_seconds: float | None
+    devices: list[Device]
+    host: Host
+    shapes: list[Shape]
+    distinct_shapes: int
+    alerts: list[Alert]
+    kill_counter: KillCounter | None
+
+
+class Evaluator:
+    """Its lock is held over arithmetic only. Listeners and the log are called once it is released."""
+
+    def __init__(
+        self,
+        faults: Faults,
+        listeners: Sequence[Callable[[AlertChange], None]] = (),
+        clock: Clock | None = None,
+        host_least_growth: int | None = None,
+        ends_at: float | None = None,
+    ) -> None:
+        self._waiting: deque[Event] = deque(maxlen=_MOST_WAITING)
+        self.submit: Callable[[Event], None] = self._waiting.append  # takes no lock, and runs no Python
+        self._faults, self._listeners = faults, listeners
+        self._state = JobState(clock or Clock(), ends_at)
+        self._detectors = Detectors(self._state, host_least_growth)
+        self._state_guard = faults.guard("keeping the figures", logs_at_once=False)
+        self._guards = {detector: faults.guard(detector.name, logs_at_once=False) for detector in self._detectors.all}
+        self._conditions: dict[Detector, list[Condition]] = {}
+        self._book = AlertBook()
+        self._changes: deque[AlertChange] = deque()
+        self._lock = threading.RLock()
+        self._is_busy = False  # a signal handler may call us from inside ourselves
+
+    def evaluate(self) -> None:
+        """Takes in the waiting events, and makes the alerts follow."""
+        with self._lock:
+            self._exclusively(self._take_in)
+            self._exclusively(self._reconcile)
+        self._faults.flush()
+        while change := self._next_change():
+            for listener in self._listeners:
+                listener(change)
+
+    def queries(self) -> Queries:
+        """Takes in the waiting events but leaves the alerts, so that a quick answer is in an alert's first message."""
+        with self._lock:
+            self._exclusively(self._take_in)
+            return self._detectors.take_queries()
+
+    def snapshot(self, open_shape: InputShape | None = None) -> Snapshot:
+        """Changes nothing. `open_shape` is that of the interval under way, which counts as a step of its shape."""
+        with self._lock:
+            state, spikes, now = self._state, self._detectors.spikes, self._state.clock.wall()
+            has_steps = any(device.has_steps for device in state.devices.values())
+            return Snapshot(
+                step_seconds=state.step_seconds(),
+                devices=[device.describe(now) for device in state.devices.values() if device.latest or not has_steps],
+                host=state.host.describe(state.workers.sizes, now),
+                shapes=spikes.describe(open_shape),
+                distinct_shapes=spikes.count_distinct(open_shape),
+                alerts=[alert.copy() for alert in self._book.alerts],
+                kill_counter=state.host.kill_counter,
+            )
+
+    def history(self) -> History:
+        with self._lock:
+            traces = {memory.name: state.trace for memory, state in self._state.memories.items()}
+            return {name: list(trace.spans) for name, trace in traces.items() if trace.spans}
+
+    def is_firing(self, key: Key) -> bool:
+        with self._lock:
+            return self._book.is_firing(key)
+
+    def _exclusively(self, work: Callable[[], None]) -> None:
+        if not self._is_busy:
+            try:
+                self._is_busy = True
+                work()
+            finally:
+                self._is_busy = False
+
+    def _take_in(self) -> None:
+        intervals: list[Interval] = []
+        for _ in range(len(self._waiting)):
+            event = self._waiting.popleft()
+            if type(event) is Interval:
+                intervals.append(event)
+                continue
+            if intervals and isinstance(event, ORDERED):
+                self._hand_out(Intervals(intervals))
+                intervals = []
+            self._hand_out(event)
+        if intervals:
+            self._hand_out(Intervals(intervals))
+
+    def _hand_out(self, event: Event) -> None:
+        # A missed batch is a gap in a curve, but nothing makes up for a missed device or failure.
+        is_batch = type(event) is Intervals
+        self._state_guard.run_anyway(self._state.observe, event)
+        for detector, guard in self._guards.items():
+            if not (is_batch and guard.is_resting):
+                guard.run_anyway(detector.observe, event)
+
+    def _reconcile(self) -> None:
+        for detector, guard in self._guards.items():
+            # While a detector is off, what it last said stands: a fault of ours resolves nothing.
+            if (conditions := guard.run_anyway(detector.conditions)) is not None:
+                self._conditions[detector] = conditions
+        true = [condition for conditions in self._conditions.values() for condition in conditions]
+        self._changes += self._book.reconcile(true, self._state.steps, self._state.clock.wall())
+
+    def _next_change(self) -> AlertChange | None:
+        with self._lock:
+            return self._changes.popleft() if self._changes and not self._is_busy else None

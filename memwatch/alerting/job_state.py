@@ -1,0 +1,154 @@
+"""What the evaluator knows of the job. Each event comes here first, and detectors only read it."""
+
+from collections.abc import Sequence
+
+from memwatch.alerting.clock import Clock
+from memwatch.alerting.events import (
+    DeviceRead,
+    DriverRead,
+    Event,
+    HostRead,
+    Interval,
+    Intervals,
+    LimitRead,
+    SetupRead,
+    StepProfiled,
+    TrainingBegan,
+    WorkersRead,
+)
+from memwatch.alerting.memory_states import DeviceState, HostState, MemoryState, WorkersState
+from memwatch.memory import HOST, WORKERS, DeviceIdentity, DeviceReading, Memory
+from memwatch.phases import Loop
+from memwatch.recording.history import Trace
+from memwatch.recording.model import Span
+
+_BYTES_PER_ELEMENT = 4  # of a batch, whose types are not read
+
+
+class Pace:
+    """Seconds per position, over the later half or so of a loop, which leaves out warm-up."""
+
+    def __init__(self, position: int, time: float) -> None:
+        self._older = self._newer = self._last = position, time
+
+    def note(self, position: int, time: float) -> None:
+        self._last = position, time
+        if position >= 2 * self._newer[0]:
+            self._older, self._newer = self._newer, self._last
+
+    def seconds(self) -> float | None:
+        (first, began), (last, ended) = self._older, self._last
+        return (ended - began) / (last - first) if last > first else None
+
+
+class JobState:
+    """The job's progress and its memories."""
+
+    def __init__(self, clock: Clock, ends_at: float | None = None) -> None:
+        """`ends_at` is when the scheduler will end the job."""
+        self.clock, self.ends_at = clock, ends_at
+        self.steps = 0
+        self.host = HostState()
+        self.workers = WorkersState(self.host)
+        self.devices: dict[Memory, DeviceState] = {}
+        self.memories: dict[Memory, MemoryState] = {HOST: self.host, WORKERS: self.workers}
+        # Of the latest `Intervals`: by device, those in which it was read, and its readings.
+        self.batch: dict[Memory, tuple[Sequence[Interval], Sequence[DeviceReading]]] = {}
+        self._paces: dict[Loop, Pace] = {}
+
+    def seconds_per_position(self, loop: Loop) -> float | None:
+        if loop is Loop.SETUP:
+            return 1.0
+        return (self._paces[loop].seconds() if loop in self._paces else None) or self.step_seconds()
+
+    def step_seconds(self) -> float | None:
+        pace = self._paces.get(Loop.TRAINING) or self._paces.get(Loop.INFERENCE)
+        return pace.seconds() if pace else None
+
+    def observe(self, event: Event) -> None:
+        match event:
+            case Intervals(items):
+                self._note_intervals(items)
+            case WorkersRead(steps, sizes):
+                self.workers.sizes, total = sizes, sum(sizes)
+                if sizes:
+                    self.workers.trace.add(Span(steps, steps, self.clock.wall(), total, total, total))
+            case TrainingBegan():
+                self.steps = 0
+                self._paces.clear()
+                for each in self.memories.values():
+                    each.trace = Trace()
+            case StepProfiled():
+                self._note_profile(event)
+            case DeviceRead(device, reading, ceiling, time):
+                state = self._device(device)
+                state.ceiling = ceiling
+                state.note_passing_reading(reading)
+                state.match_driver(reading, time)
+            case DriverRead(device, driver):
+                state = self._device(device)
+                state.driver = driver
+                state.unmatched.append(event)
+            case HostRead(rss):
+                self.host.rss = rss
+            case LimitRead(_, usage, kill_counter):
+                self.host.usage, self.host.kill_counter = usage, kill_counter
+            case SetupRead(memory, _, level, peak) if not self.steps:
+                self.memories[memory].trace.add(Span(0, 0, self.clock.wall(), level, level, peak))
+
+    def _device(self, device: DeviceIdentity) -> DeviceState:
+        if device.memory not in self.devices:
+            self.memories[device.memory] = self.devices[device.memory] = DeviceState(device)
+        return self.devices[device.memory]
+
+    def _note_profile(self, profile: StepProfiled) -> None:
+        self.host.pinned = profile.pinned_bytes
+        for memory, state in self.memories.items():
+            state.parts = profile.parts.get(memory, {})
+        for memory, peaks in profile.phase_peaks.items():
+            self.devices[memory].phase_peaks |= peaks
+
+    def _note_intervals(self, intervals: Sequence[Interval]) -> None:
+        first_step, steps = min(self.steps + 1, intervals[-1].steps), intervals[-1].steps
+        if steps != self.steps:
+            self._paces.pop(Loop.EVALUATION, None)
+        self.steps, stretch = steps, Span(first_step, steps, self.clock.wall(), 0, 0, 0)
+        self._note_pace(intervals)
+        self._note_host(intervals, stretch)
+        self.batch = {}
+        for number, reading in enumerate(intervals[-1].devices):  # devices are only ever added, at the end
+            read = intervals if len(intervals[0].devices) > number else [i for i in intervals if i.devices[number:]]
+            readings = [interval.devices[number] for interval in read]
+            self.batch[reading.memory] = read, readings
+            self._note_device(self.devices[reading.memory], read, readings, stretch)
+
+    def _note_pace(self, intervals: Sequence[Interval]) -> None:
+        for loop, last in {interval.loop: interval for interval in intervals}.items():
+            if loop and (loop.counts_steps or last.steps == self.steps):
+                if loop not in self._paces:
+                    first = next(each for each in intervals if each.loop is loop)
+                    self._paces[loop] = Pace(first.position, first.time)
+                self._paces[loop].note(last.position, last.time)
+
+    def _note_host(self, intervals: Sequence[Interval], stretch: Span) -> None:
+        transient = max([interval.host_cost for interval in intervals if interval.host_cost], default=0)
+        read = [(interval.host, interval.shape.size) for interval in intervals if interval.host]
+        self.host.transient = max(self.host.transient, transient, *(_BYTES_PER_ELEMENT * size for _, size in read))
+        if read:
+            held, (last, _) = [reading.held for reading, _ in read], read[-1]
+            peak = max(last.anonymous, max(held) + transient) + last.file_backed
+            self.host.trace.add(stretch._replace(lowest=min(held), highest=max(held), peak=peak))
+
+    def _note_device(
+        self, state: DeviceState, intervals: Sequence[Interval], readings: Sequence[DeviceReading], stretch: Span
+    ) -> None:
+        if not state.has_steps:  # the driver's figures until now included the context
+            state.has_steps, state.trace = True, Trace()
+        for interval, reading in zip(intervals, readings, strict=True):
+            if state.unmatched:
+                state.match_driver(reading, interval.time)
+            if interval.shape.evaluation and reading.peak > state.phase_peaks.get("evaluation", 0):
+                state.phase_peaks["evaluation"] = reading.peak
+        state.latest, held = readings[-1], [reading.allocated for reading in readings]
+        peak = max([reading.peak for reading in readings])
+        state.trace.add(stretch._replace(lowest=min(held), highest=max(held), peak=peak))

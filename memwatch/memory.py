@@ -1,0 +1,84 @@
+"""The memories that a job can run out of, and what is read of them."""
+
+from functools import cache
+from typing import NamedTuple
+
+Parts = dict[str, int]  # bytes by what holds them
+
+
+class Memory:
+    """Has a level, a peak and a limit. There is one object for each, so `is` compares them."""
+
+    def __init__(self, name: str, counts_towards: "Memory | None" = None) -> None:
+        self.name = name  # as recordings and people know it
+        self.counts_towards = counts_towards or self  # whose limit it runs into
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class DeviceMemory(Memory):
+    """An accelerator's, which is read through the backend of that name."""
+
+    def __init__(self, backend: str, index: int) -> None:
+        super().__init__(f"{backend}:{index}")
+        self.backend, self.index = backend, index
+
+
+HOST = Memory("host")
+WORKERS = Memory("workers", counts_towards=HOST)  # what belongs to DataLoader workers alone
+
+
+@cache
+def device_memory(backend: str, index: int, /) -> DeviceMemory:
+    return DeviceMemory(backend, index)
+
+
+class DeviceIdentity(NamedTuple):
+    """What never changes of a device."""
+
+    memory: DeviceMemory
+    uuid: str
+    total: int
+
+
+class DeviceReading(NamedTuple):
+    """What a device's allocator says at one moment."""
+
+    memory: DeviceMemory
+    start: int = 0  # allocated at the previous reading
+    allocated: int = 0
+    peak: int = 0  # since the previous reading
+    reserved: int = 0
+    ever_reserved: int = 0  # never falls, so it tells whether the cache has stood still
+    split: int = 0  # free pieces of blocks that are partly in use
+    split_peak: int = 0
+    retries: int = 0
+    ooms: int = 0
+
+
+class DriverReading(NamedTuple):
+    """What a device's driver says."""
+
+    total: int
+    free: int
+    ours: int | None  # what nvidia-smi shows for this process
+    others: int | None
+
+
+class HostReading(NamedTuple):
+    """What this process holds on the host."""
+
+    held: int  # leaves out freed heap
+    anonymous: int  # resident, freed heap included
+    file_backed: int = 0  # the rest of the resident size
+    # Once some allocated memory was seen to be untouched: all that was asked for, and the size of the large arrays.
+    claimed: int | None = None
+    mapped: int = 0
+
+
+class Usage(NamedTuple):
+    """How full the host's limit is, over all processes under it."""
+
+    used: int  # what cannot be reclaimed: page cache is left out
+    limit: int
