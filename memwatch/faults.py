@@ -12,6 +12,7 @@ from memwatch.privacy import describe_error
 T = TypeVar("T")
 
 FIRST_BACK_OFF, LONGEST_BACK_OFF = 0.25, 600.0
+_QUIET_SECONDS = 60
 
 
 def log(message: str, level: int = logging.WARNING, **data: object) -> None:
@@ -71,7 +72,7 @@ class Guard:
             self._failed_work = _kind_of(work, arguments)
             self.turn_off(describe_error(error))
             return None
-        if self.reason and self._failed_work == _kind_of(work, arguments):
+        if self.reason and self._has_recovered(_kind_of(work, arguments)):
             self.reason = None
         return result
 
@@ -90,7 +91,10 @@ class Guard:
             if self._logs_at_once:
                 self._faults.flush()
 
+    def _has_recovered(self, work: object) -> bool:
+        """A part has several functions, and one that works says little of the one that failed."""
+        return work == self._failed_work or self._faults.clock() > self._retry_at + _QUIET_SECONDS
+
 
 def _kind_of(work: Callable[..., object], arguments: tuple[object, ...]) -> object:
-    """A part has several functions, and one that works says nothing of the one that failed."""
     return getattr(work, "__qualname__", None), *map(type, arguments[:1])

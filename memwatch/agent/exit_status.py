@@ -1,8 +1,11 @@
 """Hears of `sys.exit`: an exit handler cannot see the status, and frameworks turn a fatal error into `sys.exit(1)`."""
 
+import copyreg
+import pkgutil
 import sys
 from collections.abc import Callable
 from functools import update_wrapper
+from types import BuiltinFunctionType
 from typing import Any, NoReturn
 
 from memwatch.torch_private.modules import hide_from_dynamo
@@ -31,9 +34,17 @@ def report_exits(on_exit: Callable[[object], None]) -> Callable[[], None]:
     hide_from_dynamo(_Exit.__call__)
     sys.exit = ours = _Exit(on_exit)
 
+    def reduce_builtin(function: Any) -> Any:
+        """The job may hold the original (`from sys import exit`), which cannot be pickled by name any more."""
+        return (pkgutil.resolve_name, ("sys:exit",)) if function is ours.original else function.__reduce__()
+
+    reducer = copyreg.dispatch_table.setdefault(BuiltinFunctionType, reduce_builtin)
+
     def undo() -> None:
         ours.on_exit = lambda status: None  # for whoever has kept or wrapped it since
         if sys.exit is ours:
             sys.exit = ours.original
+            if reducer is reduce_builtin:
+                copyreg.dispatch_table.pop(BuiltinFunctionType, None)
 
     return undo

@@ -44,6 +44,7 @@ class Monitor:
         self._settings, self._faults = settings, faults
         self._run = settings.run or identity.default_run_name(settings.node)
         self._id, self._started_at, self._rank = os.urandom(8).hex(), time.time(), identity.find_rank()
+        self._latest: Process | None = None
         self._final: Process | None = None
         self._ring, self._host = Ring(), HostProbe()
         self._evaluator = evaluator = Evaluator(
@@ -112,7 +113,7 @@ class Monitor:
         self._evaluator.evaluate()
         settings, timeline = self._settings, self.timeline
         snapshot, progress = self._evaluator.snapshot(timeline.shape), self._ring.progress(_RECORDED_STEPS)
-        return Process(
+        self._latest = process = Process(
             format=FORMAT,
             id=self._id,
             run=self._run,
@@ -148,6 +149,7 @@ class Monitor:
             ring_file=self._ring.path,
             kill_counter=snapshot.kill_counter,
         )
+        return process
 
     def finish(self, status: Status, error: BaseException | None) -> None:
         """Each stage goes on whatever became of the one before, so that the last write has the right status."""
@@ -163,7 +165,7 @@ class Monitor:
         finally:  # a second Ctrl-C, too
             attempt(self._diagnoser.close)
             attempt(self._devices.backend.observe_failures, None)
-            self._close_recording(attempt(self.describe) or self.describe(), status)
+            self._close_recording(attempt(self.describe) or (self._latest or self.describe()).copy(), status)
 
     def _close_driver(self) -> None:
         if self._driver_tasks.stop(_DRIVER_SECONDS):

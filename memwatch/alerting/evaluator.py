@@ -48,6 +48,7 @@ class Evaluator:
         self._state = JobState(clock or Clock(), ends_at)
         self._detectors = Detectors(self._state, host_least_growth)
         self._state_guard = faults.guard("keeping the figures", logs_at_once=False)
+        self._book_guard = faults.guard("keeping the alerts", logs_at_once=False)
         self._guards = {detector: faults.guard(detector.name, logs_at_once=False) for detector in self._detectors.all}
         self._conditions: dict[Detector, list[Condition]] = {}
         self._book = AlertBook()
@@ -131,7 +132,8 @@ class Evaluator:
             if (conditions := guard.run_anyway(detector.conditions)) is not None:
                 self._conditions[detector] = conditions
         true = [condition for conditions in self._conditions.values() for condition in conditions]
-        self._changes += self._book.reconcile(true, self._state.steps, self._state.clock.wall())
+        changes = self._book_guard.run_anyway(self._book.reconcile, true, self._state.steps, self._state.clock.wall())
+        self._changes += changes or ()
 
     def _next_change(self) -> AlertChange | None:
         with self._lock:

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from memwatch.memory import DeviceMemory, Memory
+from memwatch.probes.backend import Allocated
 from memwatch.probes.cuda import BACKENDS
 from memwatch.probes.host import HostProbe
 from memwatch.probes.host_peak import HostPeak
@@ -25,14 +26,14 @@ class DeviceMeter:
 
     def __init__(self, memory: DeviceMemory) -> None:
         self._memory, self._backend = memory, BACKENDS[memory.backend]
-        self._last = self._backend.allocated(memory)
+        self._last: Allocated | None = None
 
     def level(self) -> int:
         return self._backend.allocated(self._memory).current
 
     def peak_since_last(self) -> int:
-        last, now = self._last, self._backend.allocated(self._memory)
-        self._last = now
+        now = self._backend.allocated(self._memory)
+        last, self._last = self._last or now, now
         # The peak counter is exact while it rises. Below it, what was allocated meanwhile is an upper bound.
         return min(now.peak, last.current + now.ever - last.ever)
 

@@ -11,11 +11,11 @@ from memwatch.wording import MIB
 
 LEAST_EXCESS = 32 * MIB  # smaller differences endanger no job, and drown in the host's noise
 OUTLIER_RATIO = 3  # over the usual step
-GAP_RATIO = 2  # over the dearest ordinary shape, so that the top of a continuous range is no outlier
+GAP_RATIO = 2  # over the most expensive ordinary shape, so that the top of a continuous range is no outlier
 CLIFF_RATIO = 2.5  # over what a neighbour predicts
-RARE_SHARE = 0.3  # a dearer shape that comes more often than this is how the job runs
+RARE_SHARE = 0.3  # a more expensive shape that comes more often than this is how the job runs
 SETTLING_STEPS = 64  # before which there is no usual step
-PATIENCE_STEPS = 12  # to tell an outlier from the start of a dearer phase
+PATIENCE_STEPS = 12  # to tell an outlier from the start of a costlier phase
 MOST_TRACKED = 1024
 _RECENT_STEPS = 128
 _FARTHEST_NEIGHBOUR = 3  # a much smaller input predicts nothing
@@ -159,7 +159,7 @@ class SpikeRule:
         return max(self.usual, costs[round(0.9 * (len(costs) - 1))] if costs else 0)
 
     def _is_outlier(self, shape: ShapeCost, cost: int) -> bool:
-        # From the dearest cost that is common, so that a gap between two common kinds of step hides nothing above.
+        # From the highest cost that is common, so that a gap between two common kinds of step hides nothing above.
         ordinary = sorted(self._recent)[int((1 - RARE_SHARE) * (len(self._recent) - 1))]
         for step_up in sorted(other.cost for other in self.shapes.values() if other.cost is not None):
             if step_up >= max(GAP_RATIO * ordinary, OUTLIER_RATIO * self.usual, self.usual + LEAST_EXCESS):
@@ -167,11 +167,11 @@ class SpikeRule:
             ordinary = max(ordinary, step_up)
         if cost <= ordinary or cost - self.usual < self.level / 4:
             return False
-        lately_dear = sum(recent > ordinary for recent in list(self._recent)[-PATIENCE_STEPS:])
-        return shape in self.spikes or lately_dear <= 0.75 * PATIENCE_STEPS  # or else a dearer phase has begun
+        lately_above = sum(recent > ordinary for recent in list(self._recent)[-PATIENCE_STEPS:])
+        return shape in self.spikes or lately_above <= 0.75 * PATIENCE_STEPS  # or else a costlier phase has begun
 
     def _forget_half(self) -> None:
-        """Keeps the most frequent, the dearest, and an even spread of costs between, so that no false gap opens."""
+        """Keeps the most frequent, the most expensive, and an even spread of costs between, so that no false gap opens."""
         by_cost = sorted(self.shapes.values(), key=lambda shape: shape.cost or 0, reverse=True)
         by_use = sorted(by_cost, key=attrgetter("steps"), reverse=True)
         eighth = MOST_TRACKED // 8

@@ -12,8 +12,9 @@ from jobs import needs_cudasim, wait_for, watch
 from torch import nn
 
 import memwatch
-from memwatch.agent import agent, leaks
+from memwatch.agent import agent
 from memwatch.recording import reader
+from memwatch.recording.writer import Writer
 from memwatch.settings import load_settings
 
 
@@ -59,11 +60,12 @@ def fail(*args, **kwargs):
         ("rules.leak.LeakRule.observe", "spike"),
         ("rules.spike.SpikeRule.observe", "leak"),
         ("rules.pressure.NearLimitRule.observe", "leak spike"),
-        ("diagnosis.leak.LeakDiagnosis.advance", "leak spike"),
+        ("diagnosis.leak_search.LeakSearch.advance", "leak spike"),
         ("diagnosis.shape_study.ShapeStudy.explain", "leak spike"),
-        ("diagnosis.breakdown.Breakdown.segment_ended", "leak spike"),
+        ("diagnosis.breakdown.Breakdown.interval_ended", "leak spike"),
         ("recording.writer.Writer.write", "leak spike"),
-        ("agent.steps.StepFinder.optimizer_stepped", ""),
+        ("agent.timeline.Timeline.optimizer_stepped", ""),
+        ("alerting.alert_book.AlertBook.reconcile", ""),
     ],
 )
 def test_a_bug_turns_off_one_part_and_is_logged_once(monkeypatch, caplog, unwatched, target, still_alerts):
@@ -71,6 +73,7 @@ def test_a_bug_turns_off_one_part_and_is_logged_once(monkeypatch, caplog, unwatc
     weights, process = watched()
     assert weights == unwatched
     assert sorted(alert["kind"] for alert in process["alerts"]) == still_alerts.split()
+    assert process["status"] == "finished"
     complaints = [message for message in caplog.messages if "injected" in message]
     assert len(complaints) == len(set(complaints)) == sum(" is off" in note for note in process["degraded"]) >= 1
 
@@ -78,7 +81,7 @@ def test_a_bug_turns_off_one_part_and_is_logged_once(monkeypatch, caplog, unwatc
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (nn.Module, "_wrapped_call_impl"),
+        (torch._C, "_select_conv_backend"),
         (torch.library, "get_kernel"),
     ],
 )
@@ -128,7 +131,7 @@ def test_a_bad_disk_is_logged_once_and_recording_resumes(small_disk, caplog, unw
             (small_disk / "filler").unlink()
 
     assert watched(each_step=meddle)[0] == unwatched
-    assert caplog.text.count("recording is failing") == caplog.text.count("memwatch: leak on host") == 1
+    assert caplog.text.count("recording is failing") == caplog.text.count(": leak on host") == 1
     assert [(process["status"], len(process["alerts"])) for process in recorded()] == [("finished", 2)]
 
 
@@ -162,19 +165,62 @@ def test_what_a_job_frees_as_it_ends_resolves_no_leak(calls):
     assert [alert["resolved_step"] for alert in memwatch.report()["processes"][0]["alerts"]] == [None]
 
 
-def test_a_job_with_no_model_is_judged_by_the_clock(monkeypatch):
+def test_a_job_with_no_model_is_recorded_and_sampled_by_the_clock(monkeypatch):
     monkeypatch.setattr(agent, "CLOCK_SECONDS", 0.01)
-    monkeypatch.setattr(leaks, "_QUIET_CLOCK_SECONDS", 0)
-    real, kept = time.monotonic, []
     with memwatch.start():
+        (process,) = wait_for(recorded)
+        assert process["steps"] == 0 and process["host"]["rss_bytes"]
+    assert reader.read_history(next(reader.process_folders(reader.find_run(load_settings().dir, None))))["host"]
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "agent.timeline.Timeline.optimizer_stepped",
+        "agent.timeline.Timeline.model_called",
+        "alerting.evaluator.Evaluator.snapshot",
+        "recording.writer.Writer.write",
+        "probes.host.HostProbe.read",
+        "diagnosis.leak_search.LeakSearch.advance",
+    ],
+)
+def test_after_a_passing_fault_everything_works_again(monkeypatch, caplog, target):
+    model, kept = nn.Linear(4, 4), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+
+    def train_until(condition):
+        for _ in range(3000):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+            kept.append(torch.ones(50_000))
+            time.sleep(0.005)
+            if len(kept) % 20 == 0 and condition():
+                return
+        pytest.fail("it did not happen")
+
+    def has_recovered():
+        return any(not each["degraded"] and each["alerts"] and each["alerts"][0]["holder"] for each in recorded() or [])
+
+    with memwatch.start():
+        with monkeypatch.context() as broken:
+            broken.setattr(f"memwatch.{target}", fail)
+            train_until(lambda: "injected" in caplog.text)
+        train_until(has_recovered)
+    assert [process["status"] for process in recorded()] == ["finished"] and caplog.text.count("injected") == 1
+
+
+def test_a_fault_in_the_last_write_does_not_turn_a_clean_exit_into_a_kill(monkeypatch):
+    write = Writer.write
+
+    def fail_once(*arguments):
+        monkeypatch.setattr(Writer, "write", write)
+        fail()
+
+    with memwatch.start():
+        train(5)
         wait_for(recorded)
-        surroundings = memwatch.agent.session._running.watch._surroundings
-        for second in range(200):  # the background thread's readings, without the wait between them
-            kept.append(torch.ones(200_000))
-            monkeypatch.setattr(time, "monotonic", lambda second=second: real() + second)
-            surroundings.read_by_the_clock()
-        (alert,) = memwatch.report()["processes"][0]["alerts"]
-    assert "leak on host with no steps seen" in alert["summary"] and alert["severity"] == "info"
+        monkeypatch.setattr(Writer, "write", fail_once)
+    assert [process["status"] for process in recorded()] == ["finished"]
 
 
 @needs_cudasim

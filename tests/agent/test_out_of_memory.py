@@ -66,7 +66,7 @@ for step in range(40):
     bare = run(["python", write_script(tmp_path, ON_GPU + source)], sim=SMALL_GPU)
     (process,), done = watch(tmp_path, ON_GPU + source, sim=SMALL_GPU)
     oom, spike = by_kind(process)["oom"], by_kind(process)["spike"]
-    assert done.stdout == bare.stdout and done.stderr.count("memwatch: out of memory") == 1
+    assert done.stdout == bare.stdout and done.stderr.count("memwatch: warning: out of memory") == 1
     assert (process["status"], process["steps"], oom["severity"]) == ("finished", 36, "warning")
     assert (oom["post_mortem"]["fatal"], oom["post_mortem"]["cause"]) == (False, "shape")
     assert oom["inputs"] == spike["inputs"] == [[200_000, 1024]] and "4 times" in oom["summary"]

@@ -1,4 +1,5 @@
 import json
+import linecache
 import sys
 
 import pytest
@@ -96,6 +97,10 @@ print(json.dumps({name: globals()[name]() for name in sys.argv[2:]}))
 """
 
 
+def source_of(line):
+    return linecache.getline(line["file"], line["line"]).strip()
+
+
 def findings(folder, device, names, sim=None):
     command = ["python", write_script(folder, JOB), device, *names.split()]
     return json.loads(run(command, sim=sim, env={"PYTHONPATH": str(TESTS)}).stdout)
@@ -121,13 +126,13 @@ def either(request):
 def test_attention_is_found_the_first_time_that_a_long_sequence_comes(either):
     finding = either["attention"]
     assert finding["cause"].startswith("model.* (Mixer) at train.py:")
-    assert finding["lines"][0]["code"].endswith("# attention")
+    assert source_of(finding["lines"][0]).endswith("# attention")
     assert "scaled_dot_product_attention" in finding["advice"]
 
 
 def test_a_temporary_matrix_is_blamed_and_not_a_busy_loop_or_a_steady_workspace(either):
     finding = either["pairs"]
-    assert finding["lines"][0]["code"].endswith("# pairs")
+    assert source_of(finding["lines"][0]).endswith("# pairs")
     assert "all pairs" in finding["advice"]
     assert finding["convolution"] is None
 
