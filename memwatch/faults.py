@@ -1,25 +1,43 @@
 """A fault of ours is logged once and turns one part off, which is tried again later. The job goes on."""
 
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
 from typing import TypeVar
 
 from memwatch.interruptions import is_interruption, pass_on_interruption, suppress_own
 from memwatch.privacy import describe_error
+from memwatch.threads import start_thread
 
 T = TypeVar("T")
 
 FIRST_BACK_OFF, LONGEST_BACK_OFF = 0.25, 600.0
 _QUIET_SECONDS = 60
+_LOG_SECONDS = 5
 
 
 def log(message: str, level: int = logging.WARNING, **data: object) -> None:
     """Warning is the lowest level that shows with no logging set up. `data` become attributes of the record.
 
-    The logger is looked up late, because `dictConfig` disables those that exist when the job configures logging.
+    A log handler swallows every exception, and on the main thread one may be a signal handler's. So another thread
+    writes the message while that one waits.
     """
+    write, writer = partial(copy_context().run, _write, message, level, data), None
+    if threading.current_thread() is threading.main_thread():
+        with suppress_own(RuntimeError, AttributeError):  # Python is exiting, or this is Windows
+            writer = start_thread("memwatch-log", write)
+    if writer:
+        writer.join(_LOG_SECONDS)
+    else:
+        write()
+
+
+def _write(message: str, level: int, data: dict[str, object]) -> None:
+    """The logger is looked up late, because `dictConfig` disables those that exist when the job configures logging."""
     with suppress_own(Exception):  # the job's own handlers
         logging.getLogger("memwatch").log(level, "memwatch: %s", message, extra=data)
 

@@ -72,6 +72,10 @@ def _keys_in(file: str) -> frozenset[object]:
 
 
 def describe_error(error: BaseException) -> str:
-    """Python quotes the keys and values that it complains of. The paths of an OSError are ours."""
-    text = str(error) if isinstance(error, OSError | ImportError) else re.sub(r"""(['"]).*\1""", MASK, str(error))
+    """Python quotes the keys and values that it complains of. These four quote our paths, or names in code."""
+    text = (
+        str(error)
+        if isinstance(error, OSError | ImportError | AttributeError | TypeError)
+        else re.sub(r"""(['"]).*\1""", MASK, str(error))
+    )
     return f"{type(error).__name__}: {text}"

@@ -178,7 +178,7 @@ class StepProfiler:
         # One-off costs: a compilation, cuDNN trying every engine, libraries loading.
         is_first_use = not shape.readings and self._devices.backend.searches_algorithms() if probes else False
         is_one_off = compiled_frames() != self._compiled or is_first_use or (not probes and self._intervals == 1)
-        shape.readings += bool(probes) or self._host_cost is not None or self._host_guard.reason is not None
+        shape.readings += bool(probes) or self._host_cost is not None
         self.shape = None
         return Measurement(readings, self._host_cost, not is_one_off)
 

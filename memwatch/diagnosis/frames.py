@@ -4,16 +4,23 @@ import sys
 import threading
 from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 _DEEPEST = 300
+
+
+def keeps_its_locals(code: CodeType) -> bool:
+    """Before Python 3.13, looking at a frame's variables changes the dict that `config = locals()` has kept."""
+    return sys.version_info < (3, 13) and "locals" in code.co_names
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
     code = frame.f_code
     if not code.co_flags & CO_OPTIMIZED:
         return {}  # a module's or a class's body: its variables are a namespace
+    if keeps_its_locals(code):
+        return {}
     snapshot = frame.f_locals
     variables = dict(snapshot)
     # Before Python 3.13 the frame keeps this snapshot, which would keep each of today's tensors until it returns.

@@ -9,7 +9,7 @@ from time import perf_counter
 from types import FrameType
 from typing import Any, NamedTuple
 
-from memwatch.diagnosis.frames import running_frames
+from memwatch.diagnosis.frames import keeps_its_locals, running_frames
 from memwatch.interruptions import pass_on_interruption
 from memwatch.memory import Memory
 from memwatch.probes.meters import open_meter
@@ -55,8 +55,9 @@ class PeakTracer:
         self._active = True
         self._stack = [Site(None, None, ())]
         for frame in _user_frames():
-            self._stack.append(_at_line(self._stack[-1], frame))
-            frame.f_trace = self._on_event
+            if not _tracing_would_show(frame):
+                self._stack.append(_at_line(self._stack[-1], frame))
+                frame.f_trace = self._on_event
         sys.settrace(self._on_call)
 
     def stop(self) -> list[Rise]:
@@ -133,6 +134,11 @@ class PeakTracer:
 
 hide_from_dynamo(PeakTracer._on_call)
 hide_from_dynamo(PeakTracer._on_event)
+
+
+def _tracing_would_show(frame: FrameType) -> bool:
+    """Python 3.10 looks at a frame's variables before each call of its trace function."""
+    return sys.version_info < (3, 11) and keeps_its_locals(frame.f_code)
 
 
 def _at_line(caller: Site, frame: FrameType) -> Site:

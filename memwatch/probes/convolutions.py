@@ -13,10 +13,12 @@ import torch
 
 from memwatch.interruptions import pass_on_interruption
 from memwatch.memory import HOST
+from memwatch.privacy import describe_error
 from memwatch.probes.convolution_meters import CudaWorkspaceMeter, HostWorkspaceMeter, Workspace
 from memwatch.probes.module_names import ModuleNames
 from memwatch.recording.model import MOST_CONVOLUTIONS, Convolution
-from memwatch.torch_private.convolution import backend_name, called_module, intercept_convolutions
+from memwatch.torch_private import allocator
+from memwatch.torch_private.convolution import Interception, backend_name, called_module
 from memwatch.torch_private.modules import in_backward
 from memwatch.user_code import MOST_LINES, is_user_file
 
@@ -81,7 +83,7 @@ class ConvolutionProbe:
         self._measuring = threading.Lock()
         self._device_meter = CudaWorkspaceMeter()
         self._host_meter: HostWorkspaceMeter | None = None
-        self._removers: dict[bool, Callable[[], None]] = {}  # by whether the operator is the backward one
+        self._forward, self._backward = Interception(self._intercept, False), Interception(self._intercept, True)
         self._watching = False
         self._convolving_threads: set[int] = set()
 
@@ -105,23 +107,23 @@ class ConvolutionProbe:
         self._names, self._step, self._afresh = names, step, afresh
         self.overhead_seconds, self.incomplete = 0.0, False
         self._watching = True
-        self._enter_dispatcher(backward=True)
+        self._install(self._backward)
         self.resume_forward()
 
     def resume_forward(self) -> None:
         if self._watching:
-            self._enter_dispatcher(backward=False)
+            self._install(self._forward)
 
     def pause_forward(self) -> None:
         """Between model calls the job may trace or export, and the tracer names values after the frame that it sees."""
         if not self._others_convolve():
-            self._leave_dispatcher(False)
+            self._forward.remove()
 
     def stop(self) -> list[Observation]:
         """Returns the distinct convolutions that ran since `start`."""
         self._watching = False
         if not self._others_convolve():
-            self._leave_dispatcher(False, True)
+            self._leave_dispatcher()
         ran, self._ran = list(self._ran.values()), {}
         self.intervals += 1
         return ran
@@ -135,7 +137,7 @@ class ConvolutionProbe:
 
     def close(self) -> None:
         self._watching = False
-        self._leave_dispatcher(False, True)
+        self._leave_dispatcher()
         if self._host_meter:
             self._host_meter.close()
             self._host_meter = None
@@ -144,18 +146,18 @@ class ConvolutionProbe:
         self._convolving_threads &= {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
         return bool(self._convolving_threads)
 
-    def _enter_dispatcher(self, backward: bool) -> None:
-        if self._fault or backward in self._removers:
+    def _install(self, interception: Interception) -> None:
+        if self._fault or allocator.records_history():  # which would show our frames at each allocation
             return
         try:
-            self._removers[backward] = intercept_convolutions(self._intercept, backward)
+            interception.install()
         except (AttributeError, TypeError, RuntimeError) as error:
             pass_on_interruption(error)
             self._fault = f"torch {torch.__version__} does not let them be observed ({error})"
 
-    def _leave_dispatcher(self, *operators: bool) -> None:
-        for backward in self._removers.keys() & operators:
-            self._removers.pop(backward)()
+    def _leave_dispatcher(self) -> None:
+        self._forward.remove()
+        self._backward.remove()
 
     def _intercept(self, backward: bool, arguments: Sequence[Any], run: Callable[[], Any]) -> Any:
         began, thread = perf_counter(), threading.get_ident()
@@ -196,7 +198,7 @@ class ConvolutionProbe:
             return action(*arguments)
         except Exception as error:
             pass_on_interruption(error)
-            self._fault = self._fault or f"observing one failed ({type(error).__name__}: {error})"
+            self._fault = self._fault or f"observing one failed ({describe_error(error)})"
             return None
 
     def _read_call(self, backward: bool, arguments: Sequence[Any]) -> _Call | None:

@@ -171,7 +171,7 @@ class SpikeRule:
         return shape in self.spikes or lately_above <= 0.75 * PATIENCE_STEPS  # or else a costlier phase has begun
 
     def _forget_half(self) -> None:
-        """Keeps the most frequent, the most expensive, and an even spread of costs between, so that no false gap opens."""
+        """Keeps the most frequent, the costliest, and an even spread between, so that no false gap opens."""
         by_cost = sorted(self.shapes.values(), key=lambda shape: shape.cost or 0, reverse=True)
         by_use = sorted(by_cost, key=attrgetter("steps"), reverse=True)
         eighth = MOST_TRACKED // 8

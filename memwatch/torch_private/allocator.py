@@ -161,10 +161,16 @@ def pinned_bytes() -> int | None:
     return current
 
 
+def records_history() -> bool | None:
+    """None if this torch does not say."""
+    if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
+        return False
+    return bool(_C._cuda_isHistoryEnabled()) if hasattr(_C, "_cuda_isHistoryEnabled") else None
+
+
 def is_snapshot_quick(index: int) -> bool:
     """With allocation history it takes seconds, to put names to the stacks."""
-    has_history = getattr(_C, "_cuda_isHistoryEnabled", lambda: True)()
-    return not has_history and _read(index)["allocation"]["all"]["current"] < _MOST_QUICK_BLOCKS
+    return records_history() is False and _read(index)["allocation"]["all"]["current"] < _MOST_QUICK_BLOCKS
 
 
 def snapshot() -> dict[str, Any]:

@@ -5,12 +5,13 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 import torch
 from torch import nn
 
+from memwatch.interruptions import suppress_own
 from memwatch.torch_private.modules import hide_from_dynamo
 
 # The frame of this code has the module being called as its `self`.
@@ -25,22 +26,39 @@ _FOREIGN_KERNEL = re.compile(r"^(CPU|CUDA): (?!.*RegisterCUDA)", re.MULTILINE)
 _retired_kernels: deque[object] = deque(maxlen=64)
 
 
-def intercept_convolutions(interceptor: Interceptor, backward: bool) -> Callable[[], None]:
-    """Routes one of the two operators, on any thread, through `interceptor`. Returns the function that undoes it.
+class Interception:
+    """Routes one of the two operators, on any thread, through an interceptor.
 
     It takes the devices' own dispatch keys, so autocast, autograd and tensor subclasses have had their turn. A key
     that is usually skipped, such as BackendSelect, will not do: leaving it fails calls that are under way.
     """
-    name = _OPERATORS[backward]
-    if _FOREIGN_KERNEL.search(torch._C._dispatch_dump(f"aten::{name}")):
-        raise RuntimeError("another library has replaced its kernels")
-    _spend_override_warning()
-    library, kernel = torch.library.Library("aten", "IMPL"), _kernel(interceptor, name)
-    for device in ("CPU", "CUDA"):
-        library.impl(name, kernel, device)
-        if hasattr(torch.library, "get_kernel"):
-            _retired_kernels.append(torch.library.get_kernel(f"aten::{name}", device))
-    return library._destroy
+
+    def __init__(self, interceptor: Interceptor, backward: bool) -> None:
+        self._interceptor, self._name = interceptor, _OPERATORS[backward]
+        self._library: Any = None
+
+    def install(self) -> None:
+        if self._library is not None:
+            return
+        if _FOREIGN_KERNEL.search(torch._C._dispatch_dump(f"aten::{self._name}")):
+            raise RuntimeError("another library has replaced its kernels")
+        _spend_override_warning()
+        kernel = _kernel(self._interceptor, self._name)
+        self._library = library = _new_library()  # first, so that `remove` finds it whatever interrupts us
+        for device in ("CPU", "CUDA"):
+            library.impl(self._name, device, kernel, False)
+            if hasattr(torch.library, "get_kernel"):
+                _retired_kernels.append(torch.library.get_kernel(f"aten::{self._name}", device))
+
+    def remove(self) -> None:
+        if (library := self._library) is not None:
+            self._library = None
+            library.reset()
+
+
+def _new_library() -> Any:
+    """What `torch.library.Library` wraps. That class has a finalizer, in which a signal's exception would be lost."""
+    return torch._C._dispatch_library("IMPL", "aten", "", __file__, 0)
 
 
 def _kernel(interceptor: Interceptor, name: str) -> Callable[..., Any]:
@@ -49,36 +67,47 @@ def _kernel(interceptor: Interceptor, name: str) -> Callable[..., Any]:
     backward = name == "convolution_backward"
 
     def kernel(*arguments: Any) -> Any:
-        with torch._C.DisableTorchFunction():
-            if torch._C._is_tracing():  # under which sizes are tensors
-                return original(*arguments)
-            return interceptor(backward, arguments, partial(original, *arguments))
+        try:
+            with torch._C.DisableTorchFunction():
+                if torch._C._is_tracing():  # under which sizes are tensors
+                    return original(*arguments)
+                return interceptor(backward, arguments, partial(original, *arguments))
+        except RuntimeError as error:
+            # A wrong shape is a new one, and its error must not look like a crash of ours.
+            error.__traceback__ = _below_our_frames(error.__traceback__)
+            raise
 
     hide_from_dynamo(kernel)
     return kernel
 
 
+def _below_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    while traceback and str(traceback.tb_frame.f_globals.get("__name__")).startswith("memwatch."):
+        traceback = traceback.tb_next
+    return traceback
+
+
 @cache
 def _spend_override_warning() -> None:
     """torch warns once in a process's life that a kernel was overridden, which is no news for the job's log."""
-    library = torch.library.Library("aten", "IMPL")
+    library = _new_library()
     # `catch_warnings` would make Python forget which of the job's warnings it has shown already.
     filters: Any = warnings.filters
     ignored = ("ignore", re.compile("Warning only once for all operators"), Warning, None, 0)
     filters.insert(0, ignored)
     try:
-        library.impl(_OPERATORS[1], _kernel(lambda _backward, _arguments, run: run(), _OPERATORS[1]), "CUDA")
+        library.impl(_OPERATORS[1], "CUDA", _kernel(lambda _backward, _arguments, run: run(), _OPERATORS[1]), False)
     finally:
         filters.remove(ignored)
-        library._destroy()
+        library.reset()
 
 
 def backend_name(input: torch.Tensor, weight: torch.Tensor, geometry: Sequence[Any]) -> str | None:
     """`geometry` is stride, padding, dilation, transposed, output padding and groups."""
-    if not hasattr(torch._C, "_select_conv_backend"):
-        return None
-    name = torch._C._select_conv_backend(input, weight, None, *geometry).name.lower()
-    return "cudnn" if name.startswith("cudnn") else name
+    with suppress_own(AttributeError, RuntimeError):  # the call is about to fail with the same error
+        name = torch._C._select_conv_backend(input, weight, None, *geometry).name.lower()
+        return "cudnn" if name.startswith("cudnn") else name
+    return None
 
 
 def called_module(frame: FrameType) -> nn.Module | None:

@@ -6,7 +6,7 @@ from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
-from types import SimpleNamespace
+from types import GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -89,10 +89,9 @@ def _members_of(kind: type) -> Callable[[Any], Iterable[Any]] | None:
             return members
     # Batch classes (graphs, detections) are known by their `to`; configs and trainers are left alone.
     is_batch = any(name in vars(base) for base in kind.__mro__ for name in ("to", "__dataclass_fields__"))
-    if (
-        kind.__dictoffset__
-        and not issubclass(kind, Module)
-        and (is_batch or issubclass(kind, UserDict | SimpleNamespace))
-    ):
-        return lambda value: object.__getattribute__(value, "__dict__").values()
-    return None
+    if issubclass(kind, Module) or not (is_batch or issubclass(kind, UserDict | SimpleNamespace)):
+        return None
+    # Through the C descriptor, since a proxy's `__dict__` is a property.
+    fields = (vars(base).get("__dict__") for base in kind.__mro__)
+    field = next((field for field in fields if type(field) in (GetSetDescriptorType, MemberDescriptorType)), None)
+    return field and (lambda value: dict.values(field.__get__(value)))

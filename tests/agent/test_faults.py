@@ -70,12 +70,17 @@ def fail(*args, **kwargs):
 )
 def test_a_bug_turns_off_one_part_and_is_logged_once(monkeypatch, caplog, unwatched, target, still_alerts):
     monkeypatch.setattr(f"memwatch.{target}", fail)
-    weights, process = watched()
+    degraded = set()
+
+    def note_degraded(step):
+        degraded.update(memwatch.report()["processes"][0]["degraded"] if step % 10 == 0 else ())
+
+    weights, process = watched(each_step=note_degraded)
     assert weights == unwatched
     assert sorted(alert["kind"] for alert in process["alerts"]) == still_alerts.split()
     assert process["status"] == "finished"
     complaints = [message for message in caplog.messages if "injected" in message]
-    assert len(complaints) == len(set(complaints)) == sum(" is off" in note for note in process["degraded"]) >= 1
+    assert len(complaints) == len(set(complaints)) == len({*degraded, *process["degraded"]}) >= 1
 
 
 @pytest.mark.parametrize(
@@ -196,7 +201,7 @@ def test_after_a_passing_fault_everything_works_again(monkeypatch, caplog, targe
             time.sleep(0.005)
             if len(kept) % 20 == 0 and condition():
                 return
-        pytest.fail("it did not happen")
+        pytest.fail(str(recorded()[0]["degraded"]))
 
     def has_recovered():
         return any(not each["degraded"] and each["alerts"] and each["alerts"][0]["holder"] for each in recorded() or [])
