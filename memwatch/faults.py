@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import partial
 from typing import TypeVar
 
@@ -26,7 +26,7 @@ def log(message: str, level: int = logging.WARNING, **data: object) -> None:
     A log handler swallows every exception, and on the main thread one may be a signal handler's. So another thread
     writes the message while that one waits.
     """
-    write, writer = partial(copy_context().run, _write, message, level, data), None
+    write, writer = partial(_write, copy_context(), message, level, data), None
     if threading.current_thread() is threading.main_thread():
         with suppress_own(RuntimeError, AttributeError):  # Python is exiting, or this is Windows
             writer = start_thread("memwatch-log", write)
@@ -36,10 +36,10 @@ def log(message: str, level: int = logging.WARNING, **data: object) -> None:
         write()
 
 
-def _write(message: str, level: int, data: dict[str, object]) -> None:
+def _write(context: Context, message: str, level: int, data: dict[str, object]) -> None:
     """The logger is looked up late, because `dictConfig` disables those that exist when the job configures logging."""
     with suppress_own(Exception):  # the job's own handlers
-        logging.getLogger("memwatch").log(level, "memwatch: %s", message, extra=data)
+        context.run(logging.getLogger("memwatch").log, level, "memwatch: %s", message, extra=data)
 
 
 class Faults:

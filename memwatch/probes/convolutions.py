@@ -11,9 +11,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
-from memwatch.interruptions import pass_on_interruption
+from memwatch.faults import Faults
 from memwatch.memory import HOST
-from memwatch.privacy import describe_error
 from memwatch.probes.convolution_meters import CudaWorkspaceMeter, HostWorkspaceMeter, Workspace
 from memwatch.probes.module_names import ModuleNames
 from memwatch.recording.model import MOST_CONVOLUTIONS, Convolution
@@ -72,7 +71,7 @@ class ConvolutionProbe:
         self.intervals = 0
         self.overhead_seconds = 0.0  # since `start`
         self.incomplete = False  # whether a later run of the same interval would tell more
-        self._fault: str | None = None
+        self._guard = Faults().guard("observing convolutions")  # inside the job's call, nobody else can catch a fault
         self._pid = os.getpid()
         self._known: dict[tuple[int, Pass], Observation] = {}
         self._ran: dict[tuple[int, Pass], Observation] = {}
@@ -89,7 +88,7 @@ class ConvolutionProbe:
 
     @property
     def degraded(self) -> str | None:
-        reason = self._fault or self._device_meter.unknown_because
+        reason = self._guard.reason or self._device_meter.unknown_because
         return reason and f"convolution algorithms are unknown: {reason}"
 
     @property
@@ -147,13 +146,8 @@ class ConvolutionProbe:
         return bool(self._convolving_threads)
 
     def _install(self, interception: Interception) -> None:
-        if self._fault or allocator.records_history():  # which would show our frames at each allocation
-            return
-        try:
-            interception.install()
-        except (AttributeError, TypeError, RuntimeError) as error:
-            pass_on_interruption(error)
-            self._fault = f"torch {torch.__version__} does not let them be observed ({error})"
+        if not allocator.records_history():  # which would show our frames at each allocation
+            self._guard.run(interception.install)
 
     def _leave_dispatcher(self) -> None:
         self._forward.remove()
@@ -163,18 +157,18 @@ class ConvolutionProbe:
         began, thread = perf_counter(), threading.get_ident()
         if not in_backward():  # autograd's threads run only while the job waits for them
             self._convolving_threads.add(thread)
-        call = self._watching and self._guarded(self._read_call, backward, arguments)
+        call = self._watching and self._guard.run(self._read_call, backward, arguments)
         if not call:
             return run()
         self._running[thread] = call
         measuring = succeeded = False
         try:
-            if self._guarded(self._is_new, call):
+            if self._guard.run(self._is_new, call):
                 # One at a time, because cuDNN has one log and the host one resident size.
                 measuring = self._measuring.acquire(blocking=False)
                 self.incomplete |= not measuring
             if measuring:
-                self._guarded(self._begin_measuring, call)
+                self._guard.run(self._begin_measuring, call)
             self.overhead_seconds += perf_counter() - began + _DISPATCH_SECONDS
             result = run()
             succeeded = True
@@ -184,22 +178,13 @@ class ConvolutionProbe:
             if measuring:
                 began = perf_counter()
                 try:
-                    self._guarded(self._end_measuring, call, succeeded)
+                    self._guard.run_anyway(self._end_measuring, call, succeeded)
                 finally:
                     self._measuring.release()
                 interruption, self._device_meter.interruption = self._device_meter.interruption, None
                 self.overhead_seconds += perf_counter() - began
                 if interruption:
                     raise interruption
-
-    def _guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """This runs inside the job's own call, where nobody else can catch a fault of ours."""
-        try:
-            return action(*arguments)
-        except Exception as error:
-            pass_on_interruption(error)
-            self._fault = self._fault or f"observing one failed ({describe_error(error)})"
-            return None
 
     def _read_call(self, backward: bool, arguments: Sequence[Any]) -> _Call | None:
         passes: tuple[Pass, ...] = ("forward",)
@@ -208,7 +193,7 @@ class ConvolutionProbe:
             passes = ("backward_data",) * wanted[0] + ("backward_weights",) * wanted[1]
         else:
             input, weight, _, *geometry = arguments
-        if self._fault or not passes or os.getpid() != self._pid:
+        if not passes or os.getpid() != self._pid:
             return None
         key = hash((input.shape, input.stride(), weight.shape, input.dtype, input.device, str(geometry)))
         return _Call(input, weight, geometry, passes, key)
@@ -233,7 +218,7 @@ class ConvolutionProbe:
     def _end_measuring(self, call: _Call, succeeded: bool) -> None:
         meter = self._device_meter if call.input.is_cuda else self._host_meter
         readings = meter.end(call.passes) if meter else []
-        if not succeeded or self._fault:
+        if not succeeded or self._guard.is_resting:
             return
         module, places = self._site(call)
         for name, reading in zip(call.passes, readings, strict=True):

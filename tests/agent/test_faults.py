@@ -194,7 +194,7 @@ def test_after_a_passing_fault_everything_works_again(monkeypatch, caplog, targe
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
 
     def train_until(condition):
-        for _ in range(3000):
+        for _ in range(2000):
             model(torch.ones(4)).sum().backward()
             optimizer.step()
             kept.append(torch.ones(50_000))
@@ -211,7 +211,9 @@ def test_after_a_passing_fault_everything_works_again(monkeypatch, caplog, targe
             broken.setattr(f"memwatch.{target}", fail)
             train_until(lambda: "injected" in caplog.text)
         train_until(has_recovered)
-    assert [process["status"] for process in recorded()] == ["finished"] and caplog.text.count("injected") == 1
+    assert [process["status"] for process in recorded()] == ["finished"]
+    complaints = [message for message in caplog.messages if "injected" in message]
+    assert len(complaints) == len(set(complaints))
 
 
 def test_a_fault_in_the_last_write_does_not_turn_a_clean_exit_into_a_kill(monkeypatch):
