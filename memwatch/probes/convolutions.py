@@ -157,7 +157,7 @@ class ConvolutionProbe:
         began, thread = perf_counter(), threading.get_ident()
         if not in_backward():  # autograd's threads run only while the job waits for them
             self._convolving_threads.add(thread)
-        call = self._watching and self._guard.run(self._read_call, backward, arguments)
+        call = self._guard.run(self._read_call, backward, arguments) if self._watching else None
         if not call:
             return run()
         self._running[thread] = call

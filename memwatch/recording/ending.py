@@ -13,10 +13,9 @@ def end(process: Process, status: Status) -> None:
             post_mortem["fatal"] = status in ("failed", "killed", "oom")
             alert["summary"] = describe_failure(alert["memory"], post_mortem, alert["inputs"])
             if post_mortem["fatal"]:
-                process["status"] = "oom"
                 alert["severity"] = alert["worst_severity"] = "critical"
-    if any(alert["post_mortem"] and alert["post_mortem"]["fatal"] for alert in process["alerts"]):
-        process["status"] = "oom"
+        if post_mortem and post_mortem["fatal"]:
+            process["status"] = "oom"
     if status == "finished":
         process["in_flight"] = None
 
