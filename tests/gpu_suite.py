@@ -22,6 +22,7 @@ import tomllib
 
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / ".wheels"
+CASES = "tests/cases/cuda"
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"]
 NEEDED = ("torch", "numpy", "pip", "pytest", "xdist", "hypothesis")
 MOST_WORKERS = 8  # each has a context or two on the GPU
@@ -58,8 +59,18 @@ def write_commands(folder):
         (folder / name).chmod(0o755)
 
 
-def has_gpu():
-    return subprocess.call([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]) == 0
+def has_gpu(environment):
+    code = "import torch; raise SystemExit(not torch.cuda.is_available())"
+    return subprocess.call([sys.executable, "-c", code], env=environment) == 0
+
+
+def runnable_cases():
+    names = json.loads((ROOT / CASES / "expected.json").read_text())
+    left_out = [name for name in names if "torchvision" in (ROOT / CASES / name).read_text()]
+    if not left_out or find_spec("torchvision"):
+        return []  # which means all
+    print("Skipped, for lack of torchvision:", ", ".join(left_out), flush=True)
+    return [name for name in names if name not in left_out]
 
 
 def run(scratch):
@@ -77,14 +88,17 @@ def run(scratch):
         "MEMWATCH_DIR": str(scratch / "recordings"),
         "CUDASIM_PYTHON": sys.executable,
         "OMP_NUM_THREADS": "1",
+        # Hundreds of processes import torch, and the environment may have no bytecode.
+        "PYTHONPYCACHEPREFIX": str(scratch / "bytecode"),
+        "PYTHONDONTWRITEBYTECODE": "",
     }
-    is_real = has_gpu()
+    is_real = has_gpu(environment)
     environment |= {"REAL_GPU": "1"} if is_real else {}
     on_gpu = [] if is_real else ["tests/cudasim/run", "--"]
     workers = min(MOST_WORKERS, len(os.sched_getaffinity(0)))
     stages = {
         "doctor": [*on_gpu, "memwatch", "doctor"],
-        "cases": [*on_gpu, "python", "tests/score_cases.py", "--real", "tests/cases/cuda"],
+        "cases": [*on_gpu, "python", "tests/score_cases.py", "--real", CASES, *runnable_cases()],
         "harness": ["python", "-m", "pytest", "tests/harness", "-q", "-rfEs", f"-n{workers}", "-p", "no:cacheprovider"],
     }
     failed = []

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,6 +80,8 @@ class Runner:
             "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool takes longer to start than these few kernels do
             "OMP_NUM_THREADS": "1",
         }
+        if not _has_bytecode("torch"):  # as after uv or `pip --no-compile`: compile it once, not in every job
+            environment |= {"PYTHONPYCACHEPREFIX": str(self._folder / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
         command = [*_python(_MEMWATCH), "run", "--report", "report", sys.executable, str(self._script), job, "facts"]
         self._run(command, self._gpu if on_gpu else nullcontext(), folder, environment)
         try:
@@ -109,6 +112,11 @@ class Runner:
                 last_error = _ERROR_LINE.findall(errors.read().decode(errors="replace"))[-1:]
                 raise Failed(": ".join([ending, *map(redact, last_error)]))
             return out.read().decode(errors="replace")
+
+
+def _has_bytecode(package: str) -> bool:
+    spec = find_spec(package)
+    return bool(spec and spec.cached and os.path.exists(spec.cached))
 
 
 def _python(code: str) -> list[str]:
