@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import venv
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -51,17 +52,23 @@ def install_missing(folder):
         subprocess.run([*PIP, "install", "--no-index", "--no-deps", f"--target={folder}", *files], check=True)
 
 
-def write_commands(folder):
-    """Scripts, because a link to a virtual environment's Python loses that environment."""
-    folder.mkdir()
-    for name, arguments in {"python": "", "memwatch": "-P -m memwatch"}.items():
-        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n')
-        (folder / name).chmod(0o755)
+def make_environment(folder):
+    """Links to this Python's libraries and to the tree's memwatch, with what is missing from wheels."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/python*/site-packages")
+    install_missing(packages)
+    sources = [Path(each) for each in sys.path if Path(each).name in ("site-packages", "dist-packages")]
+    for entry in [ROOT / "memwatch", *(entry for source in sources for entry in source.glob("*"))]:
+        if not os.path.lexists(packages / entry.name):
+            (packages / entry.name).symlink_to(entry)
+    command = folder / "bin/memwatch"
+    command.write_text(f"#!{folder}/bin/python\nfrom memwatch.cli.main import main\nmain()\n")
+    command.chmod(0o755)
 
 
 def has_gpu(environment):
     code = "import torch; raise SystemExit(not torch.cuda.is_available())"
-    return subprocess.call([sys.executable, "-c", code], env=environment) == 0
+    return subprocess.call(["python", "-c", code], env=environment) == 0
 
 
 def runnable_cases():
@@ -77,16 +84,11 @@ def run(scratch):
     began = time.monotonic()
     if missing := [name for name in NEEDED if not find_spec(name)]:
         sys.exit(f"{sys.executable} lacks {', '.join(missing)}; name another with `make test-gpu PYTHON=...`")
-    install_missing(scratch / "site")
-    write_commands(scratch / "bin")
-    (scratch / "site").mkdir(exist_ok=True)
-    (scratch / "site/memwatch").symlink_to(ROOT / "memwatch")
+    make_environment(scratch / "env")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MEMWATCH_")} | {
-        "PATH": f"{scratch / 'bin'}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch / "site"), os.environ.get("PYTHONPATH")])),
+        "PATH": f"{scratch / 'env/bin'}{os.pathsep}{os.environ['PATH']}",
         "MEMWATCH_CONFIG": os.devnull,
         "MEMWATCH_DIR": str(scratch / "recordings"),
-        "CUDASIM_PYTHON": sys.executable,
         "OMP_NUM_THREADS": "1",
         # Hundreds of processes import torch, and the environment may have no bytecode.
         "PYTHONPYCACHEPREFIX": str(scratch / "bytecode"),
