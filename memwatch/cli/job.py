@@ -20,6 +20,7 @@ from memwatch.doctor.folders import write_error
 from memwatch.errors import MemwatchError
 from memwatch.recording import layout, reader
 from memwatch.recording.model import Process, Status
+from memwatch.recording.roots import writable_roots
 from memwatch.service.address import service_runs
 from memwatch.service.launch import PYTHON_VARIABLE, ensure_service
 from memwatch.service.node import Node, Watched
@@ -147,8 +148,8 @@ class Job:
         folder = self._settings.dir
         if self._has_lost_recordings or self._node.count_unreadable():
             return f"recordings in {folder} were deleted or cannot be read"
-        if error := write_error(folder):
-            return f"cannot write in {folder} ({error}), so no alert was sent"
+        if all(map(write_error, writable_roots(folder))):
+            return f"cannot write in {folder} ({write_error(folder)}) or a temporary folder, so no alert was sent"
         return "either no process of this job called a model, or memwatch was off in it (as under python -I)"
 
 

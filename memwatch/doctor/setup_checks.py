@@ -25,7 +25,7 @@ def settings() -> str:
 
 def folder() -> str:
     if error := write_error(load_job_settings().dir):
-        raise Failed(f"MEMWATCH_DIR cannot be written: {error}")
+        raise Failed(f"MEMWATCH_DIR cannot be written ({error}), so recordings go to a temporary folder")
     return "MEMWATCH_DIR can be written"
 
 

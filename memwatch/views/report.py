@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from memwatch.recording import layout, reader
+from memwatch.recording import layout
 from memwatch.recording.model import Process
 from memwatch.settings import Settings
 
@@ -90,6 +90,8 @@ class Report(dict[str, Any]):
 
 def own_report(own: Process, settings: Settings) -> dict[str, Any]:
     """From inside a job: its own figures are the freshest, and no other recording may fail it."""
+    from memwatch.recording import reader  # needs POSIX, which an empty report does not
+
     run = layout.run_folder(settings.dir, own["run"])
     processes, _ = reader.read_what_opens(run, settings.node)
     # Before its first write it has no folder, and the one for its rank may be an earlier attempt's.

@@ -10,6 +10,8 @@ import pytest
 from jobs import run, wait_for, watch, write_script
 from services import ALERTMANAGER, ROOT, Alertmanager, needs, rig_fixture  # noqa: F401
 
+from memwatch.recording.roots import existing_roots
+
 LOOP = """
 import os, sys, time, torch
 model, kept = torch.nn.Linear(4, 4), []
@@ -148,8 +150,9 @@ def test_a_bad_setting_is_said_once_and_stops_only_a_gate(bad):
 def test_on_a_platform_without_posix_it_says_so_and_runs_the_job(tmp_path):
     windows = "import os, sys; del os.fork, os.register_at_fork; sys.modules['fcntl'] = sys.modules['resource'] = None"
     wrapper = ["python", "-c", f"{windows}\nfrom memwatch.cli.main import main; main()", "run"]
-    done = run([*wrapper, "sh", "-c", "echo ran; exit 6"], check=False)
+    done = run([*wrapper, "--report", tmp_path / "report.json", "sh", "-c", "echo ran; exit 6"], check=False)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (6, "ran\n", 1)
+    assert json.loads((tmp_path / "report.json").read_text())["processes"] == []
 
 
 def test_a_script_without_an_interpreter_line_runs_as_in_a_shell(tmp_path):
@@ -179,3 +182,15 @@ def test_a_torn_recording_and_a_full_disk_leave_the_status_and_are_not_called_no
     script = write_script(tmp_path, LOOP + f"import glob; train(20); {tear}; os._exit(0)")
     done = run(["memwatch", "run", "--report", "/dev/full", script], cwd=tmp_path)
     assert "cannot be read" in done.stderr and "No space left" in done.stderr and "called a model" not in done.stderr
+
+
+@needs(ALERTMANAGER)
+def test_with_an_unwritable_home_a_kill_is_still_reported_and_delivered(rig, tmp_path, monkeypatch):
+    alertmanager = Alertmanager(rig).start()
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MEMWATCH_DIR", str(folder := tmp_path / "file/state"))
+    rig.callback(lambda: [shutil.rmtree(each) for each in existing_roots(folder)[1:]])
+    source = LOOP + "train(20); os.kill(os.getpid(), 9)"
+    (process,), done = watch(tmp_path, source, env={"MEMWATCH_ALERTMANAGER": alertmanager.url}, check=False)
+    assert (done.returncode, process["status"]) == (-9, "killed") and "nothing was recorded" not in done.stderr
+    assert [alert["labels"]["kind"] for alert in alertmanager.active()] == ["killed"]
