@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -20,3 +21,15 @@ def isolated_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("MEMWATCH_SITE_CONFIG", os.devnull)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """MEMWATCH_DIR on a file system of 1 MiB."""
+    folder = tmp_path / "state"
+    folder.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder], capture_output=True).returncode:
+        pytest.skip("mounting a tmpfs is not permitted")
+    yield folder
+    while os.path.ismount(folder):
+        subprocess.run(["umount", "--lazy", folder], check=True)

@@ -16,8 +16,7 @@ class Trace:
         self._width = 1
         self._peaks: deque[tuple[float, int]] = deque(maxlen=_PEAK_SECONDS + 1)
 
-    def add(self, figures: tuple[int, int, float, int, int, int]) -> None:
-        span = Span(*figures)
+    def add(self, span: Span) -> None:
         _append(self.spans, span, self._width)
         while len(self.spans) > MOST_SPANS:
             self._width *= 2

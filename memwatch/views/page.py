@@ -62,6 +62,8 @@ def live_page(run: Path, node: str, chosen: str | None, link: Link) -> str:
         raise MemwatchError(errors[0] if errors else "No run of this name is recorded.")
     cards = _cards(processes)
     focus = next((folder for folder in processes if folder.name == chosen), None) or _most_urgent(processes, cards)
+    for folder in processes.keys() - {focus}:  # the template's cycles would keep each one's whole file in memory
+        processes[folder] |= {"shapes": [], "convolutions": [], "recent_steps": []}
     return _run_page(processes, cards, focus, errors=errors, link=link, script=LIVE_SCRIPT)
 
 

@@ -110,16 +110,6 @@ def recorded():
         return list(reader.read_what_opens(reader.find_run(settings.dir, None), settings.node)[0].values())
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    folder = tmp_path / "state"
-    folder.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder], capture_output=True).returncode:
-        pytest.skip("mounting a tmpfs is not permitted")
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
-
-
 @pytest.mark.parametrize("fault", ["full", "read-only"])
 def test_a_bad_disk_is_logged_once_and_recording_resumes(small_disk, caplog, unwatched, fault):
     def meddle(step):

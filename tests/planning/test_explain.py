@@ -21,6 +21,8 @@ from memwatch.planning.explain import explain, explain_target
 from memwatch.planning.targets import parse_inputs
 from memwatch.wording import GIB, KIB, MIB
 
+pytestmark = pytest.mark.slow
+
 VOLUME = "8x1x120x256x256"
 
 

@@ -4,6 +4,8 @@ import pytest
 from explain_models import CASES
 from jobs import TESTS, needs_cudasim, run, watch, write_script
 
+pytestmark = pytest.mark.slow
+
 NET = """
     from torch import nn
 

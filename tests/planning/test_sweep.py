@@ -14,6 +14,8 @@ from memwatch.planning.sweep_cliffs import find_cliffs
 from memwatch.planning.sweep_text import render_sweep
 from memwatch.wording import MIB
 
+pytestmark = pytest.mark.slow
+
 NET = """
 from torch import nn
 

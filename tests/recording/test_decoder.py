@@ -86,6 +86,7 @@ def test_an_unknown_key_changes_nothing(path, word, value):
     assert decoded(stored) == decode_process(RELEASED, {})
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
 @given(st.lists(st.tuples(st.sampled_from(PATHS), VALUES), min_size=1, max_size=12))
 def test_every_view_shows_a_recording_whatever_its_values(shown, changes):

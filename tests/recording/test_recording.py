@@ -80,6 +80,7 @@ def test_format_1_opens_whole(stored):
     assert json.loads(json.dumps(reader.read_history(stored))) == json.loads((stored / "history.json").read_text())
 
 
+@pytest.mark.slow
 def test_after_each_of_200_kills_the_recording_holds_the_last_step(tmp_path):
     lines = run(["python", write_script(tmp_path, KILLED_AT_RANDOM)]).stdout.splitlines()
     assert len(lines) == 200
@@ -116,6 +117,7 @@ def leaves(value, path=()):
         yield from leaves(child, (*path, key))
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=200)
 @given(st.data(), st.none() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5) | st.just([]))
 def test_a_mangled_recording_is_shown_or_refused(stored, data, junk):

@@ -21,6 +21,8 @@ from memwatch.recording.roots import existing_roots, writable_roots
 from memwatch.service.address import published_target
 from memwatch.settings import load_settings
 
+pytestmark = pytest.mark.slow
+
 # The real recorder with no torch. It runs each line of its input.
 JOB = """
 import os, signal, sys, time
@@ -70,20 +72,9 @@ def fallbacks_removed(rig):
         shutil.rmtree(root, ignore_errors=True)
 
 
-@pytest.fixture
-def disk(tmp_path):
-    folder = tmp_path / "state"
-    folder.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder], capture_output=True).returncode:
-        pytest.skip("mounting a tmpfs is not permitted")
-    yield folder
-    while os.path.ismount(folder):
-        subprocess.run(["umount", "--lazy", folder], check=True)
-
-
-def fill(disk):
+def fill(small_disk):
     with pytest.raises(OSError, match="No space"):
-        (disk / "filler").write_bytes(bytes(2 << 20))
+        (small_disk / "filler").write_bytes(bytes(2 << 20))
 
 
 def recorded():
@@ -135,15 +126,15 @@ input()
 
 
 @pytest.mark.parametrize("fault", ["full", "read-only"])
-def test_a_disk_that_fails_mid_run_loses_no_alert_and_no_clean_exit(disk, rig, fault):
+def test_a_disk_that_fails_mid_run_loses_no_alert_and_no_clean_exit(small_disk, rig, fault):
     target = rig.serve(Webhook())
     job = Job(rig, target.url).do("record()")
     service = rig.service()
     assert service.url
     if fault == "full":
-        fill(disk)
+        fill(small_disk)
     else:
-        subprocess.run(["mount", "--bind", "-o", "ro", disk, disk], check=True)
+        subprocess.run(["mount", "--bind", "-o", "ro", small_disk, small_disk], check=True)
     job.do("record(alerts=[an_alert()])")
     wait_for(lambda: posted(target))
     assert recorded() == [("running", ["leak"])]
@@ -152,12 +143,12 @@ def test_a_disk_that_fails_mid_run_loses_no_alert_and_no_clean_exit(disk, rig, f
     assert (service.process.wait(), posted(target), recorded()) == (0, {"leak"}, [("finished", ["leak"])])
 
 
-def test_a_recording_moves_back_when_there_is_room_again(disk, rig):
-    fill(disk)
+def test_a_recording_moves_back_when_there_is_room_again(small_disk, rig):
+    fill(small_disk)
     job = Job(rig).do("record(); assert 'goes on in' in recorder.trouble")
-    (disk / "filler").unlink()
+    (small_disk / "filler").unlink()
     job.do("record(); assert recorder.trouble is None")
-    assert list(reader.process_folders(disk / "runs/train")) == [disk / "runs/train/0.1"]
+    assert list(reader.process_folders(small_disk / "runs/train")) == [small_disk / "runs/train/0.1"]
 
 
 def test_a_clean_exit_is_known_though_nothing_can_be_written_anywhere(rig):

@@ -11,7 +11,7 @@ from jobs import TESTS, run, wait_for
 from recordings import an_alert
 from services import ALERTMANAGER, Alertmanager, Webhook, needs, rig_fixture  # noqa: F401
 
-pytestmark = needs(ALERTMANAGER)
+pytestmark = [needs(ALERTMANAGER), pytest.mark.slow]
 
 
 def seconds_left(alert):

@@ -7,6 +7,7 @@ import socket
 import time
 
 import psutil
+import pytest
 from jobs import run, wait_for
 from recordings import an_alert
 from services import Service, Webhook, answers, client, parse_metrics, rig_fixture  # noqa: F401
@@ -15,6 +16,8 @@ from memwatch.service import web
 from memwatch.service.address import publish
 from memwatch.service.node import Node
 from memwatch.settings import load_settings
+
+pytestmark = pytest.mark.slow
 
 AS_PROMETHEUS = {"X-Prometheus-Scrape-Timeout-Seconds": "10"}
 

@@ -21,6 +21,8 @@ from memwatch.views import charts
 from memwatch.views.report import own_report
 from memwatch.wording import GIB, KIB, MIB
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "</script></title></style><!--<img src=x onerror=alert(1)>\"'&amp; {{7*7}} ../?a=b#c%41 $x$ é"
 expect.set_options(timeout=90_000)
 
