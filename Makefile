@@ -8,7 +8,7 @@ DEBIAN := prometheus prometheus-alertmanager chromium gcc libc6-dev git openssl 
 	slurm-wlm munge iproute2 procps
 export PATH := $(BIN):$(PATH):$(TOOLS)/bin
 
-.PHONY: demo test test-tools wheels test-gpu bench
+.PHONY: demo test test-quick test-tools wheels test-gpu bench
 
 demo: $(VENV)/installed
 	$(BIN)/memwatch demo
@@ -17,7 +17,11 @@ test: $(VENV)/installed-test test-tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest -n 2 --dist worksteal -rs
+
+test-quick: $(VENV)/installed-test
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "not slow"
 
 # Compose comes from conda-forge, because Debian 12's is too old. Without micromamba its one test is skipped.
 # The tests run a Slurm of their own, so the daemons that a new installation starts are switched off.

@@ -1,8 +1,12 @@
-"""Starts memwatch's threads inside a job."""
+"""Starts and wakes memwatch's threads inside a job."""
 
 import signal
 import threading
+import time
 from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+from memwatch.interruptions import suppress_own
 
 
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
@@ -15,3 +19,26 @@ def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return thread
+
+
+class Flag:
+    """A `threading.Event` for one waiter that a signal handler's exception cannot leave locked."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()
+
+    def set(self) -> None:
+        if not self.is_set:
+            self.is_set = True
+            self._wake_ups.put(None)
+
+    def clear(self) -> None:
+        self.is_set = False
+
+    def wait(self, seconds: float | None = None) -> bool:
+        deadline = None if seconds is None else time.monotonic() + seconds
+        with suppress_own(Empty):
+            while not (self.is_set and self._wake_ups.empty()):
+                self._wake_ups.get(timeout=deadline and max(0, deadline - time.monotonic()))
+        return self.is_set

@@ -16,7 +16,7 @@ from memwatch.agent.patches import PATCHES, Undo
 from memwatch.faults import Faults
 from memwatch.recording.model import Status
 from memwatch.settings import Settings
-from memwatch.threads import start_thread
+from memwatch.threads import Flag, start_thread
 from memwatch.torch_private.model_calls import Listener, model_calls
 from memwatch.torch_private.modules import hide_from_dynamo
 
@@ -65,7 +65,7 @@ class Agent:
         self._is_wanted = True  # not after the end, in a DataLoader worker, or in the fork of a rank
         self._has_steps = False
         self._lock = threading.RLock()
-        self._stop_waiting: threading.Event | None = None
+        self._stop_waiting: Flag | None = None
         self._failed_at_step: int | None = None
         self._undo: list[Undo] = []
         for hook in (self.before_optimizer, self.after_optimizer, self.mark_step, self.stop):
@@ -78,7 +78,7 @@ class Agent:
     def watch_by_the_clock(self) -> None:
         """For a job that asked for memwatch itself. Under `memwatch run`, launchers and helpers stay unwatched."""
         if self._stop_waiting is None and self._is_wanted and not self._has_steps:
-            self._stop_waiting = threading.Event()
+            self._stop_waiting = Flag()
             guard = self._faults.guard("sampling by the clock")
             guard.run(start_thread, "memwatch-clock", partial(guard.run, self._wait_for_steps, self._stop_waiting))
 
@@ -165,7 +165,7 @@ class Agent:
 
         return Monitor(self.settings, self._faults, self._calls.models)
 
-    def _wait_for_steps(self, stop_waiting: threading.Event) -> None:
+    def _wait_for_steps(self, stop_waiting: Flag) -> None:
         if stop_waiting.wait(CLOCK_SECONDS):
             return
         from memwatch.probes.workers import child_pids

@@ -1,6 +1,5 @@
 """The slow sources: workers, the host's limit, the driver, and a job that has made no step."""
 
-import threading
 import time
 from collections.abc import Callable
 
@@ -15,6 +14,7 @@ from memwatch.probes.cgroup import HostLimit
 from memwatch.probes.host import HostProbe
 from memwatch.probes.workers import WorkersProbe, child_pids
 from memwatch.schedule import Periodic
+from memwatch.threads import Flag
 
 
 class BackgroundProbes:
@@ -24,7 +24,7 @@ class BackgroundProbes:
         self, evaluator: Evaluator, devices: Devices, steps: Callable[[], int], on_device: Callable[[], None]
     ) -> None:
         self.has_steps = False
-        self.driver_has_answered = threading.Event()
+        self.driver_has_answered = Flag()
         self._evaluator, self._devices, self._steps, self._on_device = evaluator, devices, steps, on_device
         self._workers = WorkersProbe()
         self._host: HostProbe | None = None

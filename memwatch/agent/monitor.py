@@ -93,7 +93,7 @@ class Monitor:
         """Removes whatever a measurement or a diagnosis has installed in the job."""
         self.timeline.drop_interval()
         self._diagnoser.close()
-        self._profiler.cancel()
+        self._profiler.close()
 
     def report(self) -> Process:
         """For `memwatch.report()`, with the rank and attempt that the recording was given."""
@@ -159,7 +159,7 @@ class Monitor:
             if error:
                 attempt(self.timeline.error_raised, error)
             attempt(self.timeline.finish, status == "finished")
-            attempt(self._profiler.cancel)
+            attempt(self._profiler.close)
             attempt(self._close_driver)
             attempt(self._ooms.finish, status)
         finally:  # a second Ctrl-C, too

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from memwatch.faults import Guard
 from memwatch.schedule import Periodic
-from memwatch.threads import start_thread
+from memwatch.threads import Flag, start_thread
 
 _BEAT = 2.0  # waking up costs as much as most tasks, so the rare ones wake up together
 _BURST_SECONDS = 0.05  # news comes in bursts
@@ -27,7 +27,7 @@ class PeriodicTasks:
 
     def __init__(self, name: str, tasks: Sequence[Task]) -> None:
         self._name, self._tasks = name, tasks
-        self._woken = threading.Event()
+        self._woken = Flag()
         self._stopping = False
         self._thread: threading.Thread | None = None
         self.wake = self._woken.set
@@ -49,7 +49,7 @@ class PeriodicTasks:
     def _run(self) -> None:
         due, born = dict.fromkeys(self._tasks, 0.0), time.monotonic()
         while not self._stopping:
-            woken = self._woken.is_set()
+            woken = self._woken.is_set
             self._woken.clear()
             for task in self._tasks:
                 if not self._stopping and ((woken and task.is_urgent) or time.monotonic() >= due[task]):

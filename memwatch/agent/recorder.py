@@ -1,7 +1,6 @@
 """Keeps the recording written and the node's service running. Starts no thread, so it also works at exit."""
 
 import subprocess
-import threading
 from collections.abc import Callable
 
 from memwatch import schedule
@@ -15,6 +14,7 @@ from memwatch.schedule import Periodic
 from memwatch.service.address import service_runs
 from memwatch.service.launch import ensure_service
 from memwatch.settings import Settings
+from memwatch.threads import Flag
 
 _HISTORY_EVERY = 3  # snapshots
 _MOST_QUICK_LAUNCHES = 10
@@ -32,7 +32,7 @@ class Recorder:
     ) -> None:
         """`files` is filled with whatever else is to be stored beside the snapshot."""
         self.trouble: str | None = None
-        self.is_set_up = threading.Event()
+        self.is_set_up = Flag()
         self._settings, self._describe, self._history = settings, describe, history
         self._failover = FailoverWriter(settings.dir, files)
         self._writes = self._launches = 0

@@ -127,8 +127,10 @@ class StepProfiler:
         self._study_is_due = self._is_studying = self._is_profiling = False
 
     def begin(self, shape: InputShape, step: int) -> None:
-        if self.shape:  # an exception of the job's has cut the last one short
-            self.cancel()
+        if self.shape:  # an exception of the job's has cut the last one short, or another thread is just ending it
+            self._end_host_cost(shape.evaluation)
+            self._end_study()
+            self.shape = None
         is_new, is_first, shape.was_seen = shape.readings < READINGS_WANTED, not shape.was_seen, True
         self._is_profiling = self.wants_optimizers = self.timer.is_due
         self._study_is_due = is_first or shape.inputs in self.wanted
@@ -182,7 +184,7 @@ class StepProfiler:
         self.shape = None
         return Measurement(readings, self._host_cost, not is_one_off)
 
-    def cancel(self) -> None:
+    def close(self) -> None:
         """Removes whatever has been installed in the job."""
         self._end_study()
         self._study_guard.run_anyway(self._study.close)

@@ -83,6 +83,7 @@ class ShapeStudy:
         return self._probe.table()
 
     def begin(self, model: nn.Module, inputs: Inputs, step: int, memory: Memory) -> None:
+        self.end()  # in case it was cut short
         began = perf_counter()
         if isinstance(memory, DeviceMemory) and BACKENDS[memory.backend].is_capturing_a_graph():
             return

@@ -1,13 +1,12 @@
 """The host's transient memory during a stretch of work, without resetting the job's `ru_maxrss`."""
 
-import threading
 import time
 from contextlib import suppress
 
 from memwatch import schedule
 from memwatch.memory import HostReading
 from memwatch.probes.host import HostProbe
-from memwatch.threads import start_thread
+from memwatch.threads import Flag, start_thread
 
 # Memory is touched at a few GiB a second, so a spike worth an alert lasts several of these.
 _INTERVAL = 0.003
@@ -26,7 +25,7 @@ class HostPeak:
         self._start: HostReading | None = None
         self._highest = 0
         self._file_backed = 0
-        self._sampling = threading.Event()
+        self._sampling = Flag()
         self._closed = False
         self._thread = start_thread("memwatch-peak", self._sample_while_asked)
 

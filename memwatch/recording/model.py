@@ -13,8 +13,6 @@ FORMAT = 1
 Kind = Literal["leak", "spike", "fragmentation", "near_oom", "oom", "killed"]
 Severity = Literal["info", "warning", "critical"]
 Status = Literal["running", "finished", "failed", "terminated", "oom", "killed"]
-# The shape of each tensor among a model call's arguments.
-Inputs = tuple[tuple[int, ...], ...]
 
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 

@@ -59,7 +59,8 @@ def handler_raises(job):
 
 @scenario
 def handler_raises_what_we_expect_ourselves(job):
-    errors = [TimeoutError, RuntimeError, ValueError, KeyError, AttributeError, TypeError]
+    # Not KeyError or AttributeError: Python's own library catches those wherever it looks something up.
+    errors = [TimeoutError, RuntimeError, ValueError, OSError, TypeError]
     interrupt_at_random_moments(job, errors, lambda fail: signal.signal(signal.SIGALRM, functools.partial(fail, 1)))
 
 
