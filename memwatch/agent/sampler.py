@@ -16,7 +16,7 @@ from memwatch.phases import InputShape, Loop
 from memwatch.probes.host import HostProbe
 from memwatch.recording.ring import Ring
 
-_BATCH_SECONDS, _BATCH_INTERVALS = 2.0, 128
+_BATCH_SECONDS, _BATCH_INTERVALS = 2.0, 200  # more would set off the garbage collector, at three objects each
 # A job that may be over in seconds needs its verdicts more than it needs the time that they take.
 _YOUNG_STEPS, _YOUNG_BATCH_INTERVALS = 3000, 24
 _STEPS_LIKE_A_SECOND = 300  # a job of very short steps is soon no longer young

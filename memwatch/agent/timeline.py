@@ -110,9 +110,10 @@ class Timeline:
             self._begin_training(self.shape)
         if self._calls > 1:
             self._patience = _LEAST_PATIENCE if self._evaluations else max(self._patience, 2 * self._calls)
-        self._calls = 0
-        self.steps += 1
-        self._close(_TRAINING, self.steps)
+        shape, self.shape, self._calls = self.shape, None, 0
+        self.steps = steps = self.steps + 1
+        self._words[PHASE] = BETWEEN_STEPS
+        self._sampler.sample(shape, _TRAINING, steps, steps, True)  # `_close`, less a call at every step
 
     def mark(self, batch: object) -> None:
         """`memwatch.step`. A mark before any model call begins each step; one after ends it."""
@@ -212,7 +213,7 @@ class Timeline:
 
     def _begin_training(self, shape: InputShape) -> None:
         """The calls so far were counted as steps, but were warm-up or the parts of this one."""
-        self._trains, self.steps, shape.last_round = True, 0, 1 + self._evaluations
+        self._trains, self._is_alone, self.steps, shape.last_round = True, True, 0, 1 + self._evaluations
         self._submit(TrainingBegan(shape.last_round))
         self._sampler.restart()
         self._ring.clear()

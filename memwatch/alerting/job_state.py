@@ -1,6 +1,8 @@
 """What the evaluator knows of the job. Each event comes here first, and detectors only read it."""
 
 from collections.abc import Sequence
+from itertools import compress
+from operator import attrgetter
 
 from memwatch.alerting.clock import Clock
 from memwatch.alerting.events import (
@@ -22,6 +24,7 @@ from memwatch.phases import Loop
 from memwatch.recording.history import Trace
 from memwatch.recording.model import Span
 
+_ALLOCATED, _PEAK, _IS_EVALUATION = attrgetter("allocated"), attrgetter("peak"), attrgetter("shape.evaluation")
 _BYTES_PER_ELEMENT = 4  # of a batch, whose types are not read
 
 
@@ -144,11 +147,10 @@ class JobState:
     ) -> None:
         if not state.has_steps:  # the driver's figures until now included the context
             state.has_steps, state.trace = True, Trace()
-        for interval, reading in zip(intervals, readings, strict=True):
-            if state.unmatched:
-                state.match_driver(reading, interval.time)
-            if interval.shape.evaluation and reading.peak > state.phase_peaks.get("evaluation", 0):
-                state.phase_peaks["evaluation"] = reading.peak
-        state.latest, held = readings[-1], [reading.allocated for reading in readings]
-        peak = max([reading.peak for reading in readings])
+        for interval, reading in zip(intervals, readings, strict=True) if state.unmatched else ():
+            state.match_driver(reading, interval.time)
+        if evaluated := [*compress(readings, map(_IS_EVALUATION, intervals))]:
+            state.phase_peaks["evaluation"] = max(state.phase_peaks.get("evaluation", 0), *map(_PEAK, evaluated))
+        state.latest, held = readings[-1], set(map(_ALLOCATED, readings))
+        peak = max(map(_PEAK, readings))
         state.trace.add(stretch._replace(lowest=min(held), highest=max(held), peak=peak))

@@ -115,6 +115,8 @@ class DeviceState(MemoryState):
         """In the middle of a step, or at the job's exit, only the counters say something of the job."""
         if self.latest and self.has_steps:
             reading = self.latest._replace(retries=reading.retries, ooms=reading.ooms)
+        elif self.latest:
+            reading = reading._replace(peak=max(reading.peak, self.latest.peak))
         self.latest = reading
 
     def match_driver(self, reading: DeviceReading, time: float) -> None:

@@ -75,7 +75,7 @@ class Breakdown:
 
     def _end_phase(self, probes: Sequence[DeviceProbe], phase: str) -> None:
         for probe in probes:
-            self._phase_ends[probe.device.memory][phase] = probe.end_phase()
+            self._phase_ends[probe.device.memory][phase] = probe.peek()
 
     def _model_state(self) -> defaultdict[Memory, Parts]:
         optimizers = [vars(optimizer) for optimizer in living(self._optimizers)]

@@ -26,10 +26,7 @@ class DeviceProbe(Protocol):
         """Ends a stretch: the next reading's peak is measured from here."""
 
     def peek(self) -> DeviceReading:
-        """Ends nothing."""
-
-    def end_phase(self) -> DeviceReading:
-        """With the peak since the previous phase ended. The next `take` still covers it."""
+        """With the peak since the previous call of either. The next `take` still covers it."""
 
     def ceiling(self) -> int:
         """What the job has allowed its allocator."""

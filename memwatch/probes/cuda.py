@@ -27,22 +27,6 @@ class CudaProbe:
         stats, peak = self._take(self._index)
         if self._earlier_peak:
             peak, self._earlier_peak = max(peak, self._earlier_peak), 0
-        self.latest = reading = self._reading(stats, peak)
-        return reading
-
-    def peek(self) -> DeviceReading:
-        stats = allocator.stats(self._index)
-        return self._reading(stats, max(stats["allocated_bytes"]["all"]["peak"], self._earlier_peak))
-
-    def end_phase(self) -> DeviceReading:
-        stats, peak = self._take(self._index)
-        self._earlier_peak = max(self._earlier_peak, peak)
-        return self._reading(stats, peak)
-
-    def ceiling(self) -> int:
-        return int(self.device.total * allocator.memory_fraction(self._index))
-
-    def _reading(self, stats: allocator.Stats, peak: int) -> DeviceReading:
         reserved, split = stats["reserved_bytes"]["all"], stats["inactive_split_bytes"]["all"]
         figures = (
             self._memory,
@@ -56,7 +40,17 @@ class CudaProbe:
             stats["num_alloc_retries"],
             stats["num_ooms"],
         )
-        return _new_tuple(DeviceReading, figures)
+        self.latest = reading = _new_tuple(DeviceReading, figures)
+        return reading
+
+    def peek(self) -> DeviceReading:
+        latest, earlier, self._earlier_peak = self.latest, self._earlier_peak, 0
+        reading = self.take()
+        self.latest, self._earlier_peak = latest, max(earlier, reading.peak)
+        return reading
+
+    def ceiling(self) -> int:
+        return int(self.device.total * allocator.memory_fraction(self._index))
 
 
 class CudaBackend:

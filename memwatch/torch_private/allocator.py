@@ -1,11 +1,9 @@
 """The CUDA caching allocator's statistics, with peaks that memwatch and the job can each reset unnoticed."""
 
-import os
 from collections.abc import Callable
 from functools import cache
-from itertools import chain, zip_longest
-from operator import itemgetter, methodcaller
-from threading import RLock
+from itertools import chain, compress, repeat, zip_longest
+from operator import itemgetter, not_
 from typing import Any
 
 import torch
@@ -48,38 +46,39 @@ def _graph_pool_counters(tree: Stats, path: tuple[object, ...] = ()) -> dict[tup
     return {at: leaf for key, sub in tree.items() for at, leaf in _graph_pool_counters(sub, (*path, key)).items()}
 
 
+def _peaks(stats: Stats) -> list[int]:
+    """In the order of `_counters`."""
+    return [*map(_PEAK, _counters(stats))]
+
+
 class _Wiped:
     """One device's maxima that resets have wiped: ours since the job's last one, and the job's since our last."""
 
-    def __init__(self, index: int) -> None:
-        self.on_device = methodcaller("__call__", index)
-        self.unmerged: list[Stats | None] = []  # what `take` read, and its reset returned
+    def __init__(self, index: int, by_job: int = 0) -> None:
+        # Each item is made in one C call, so no other thread's Python comes between the reading and the reset.
+        # `zip` would keep it until the next step, when freeing it takes microseconds more.
+        self.readings = compress(map(_read, repeat(index)), map(not_, map(_reset, repeat(index))))
+        self.unmerged: Any = None  # the last reading, until `by_us` covers it
         self.by_us: list[int] = []
         self.by_us_in_graph_pools: dict[tuple[object, ...], int] = {}
-        self.by_job = 0
-        self._last: list[int] = []
+        self.by_job = by_job
+        self.last_peaks: list[int] = []
 
-    def merge(self) -> None:
-        """Can be done again, if a signal handler has cut it short."""
-        for stats in filter(None, self.unmerged):
-            peaks = [*map(_PEAK, _flatten(map(dict.values, _POOLED(stats))))]
-            if stats["max_split_size"] > 0:  # nothing is oversize otherwise
-                peaks += (stats[name]["peak"] for name in _UNPOOLED)
-            if peaks != self._last:
-                self.by_us, self._last = list(map(max, zip_longest(peaks, self.by_us, fillvalue=0))), peaks
-            if stats.get(_GRAPH_POOLS):
-                for path, counter in _graph_pool_counters(stats[_GRAPH_POOLS]).items():
-                    self.by_us_in_graph_pools[path] = max(self.by_us_in_graph_pools.get(path, 0), counter["peak"])
-        self.unmerged = []
+    def merge(self, stats: Stats, peaks: list[int]) -> None:
+        self.by_us, self.last_peaks = list(map(max, zip_longest(peaks, self.by_us, fillvalue=0))), peaks
+        for path, counter in _graph_pool_counters(stats.get(_GRAPH_POOLS, {})).items():
+            self.by_us_in_graph_pools[path] = max(self.by_us_in_graph_pools.get(path, 0), counter["peak"])
 
 
 class SharedPeaks:
-    """Keeps the maxima that our resets wipe and merges them into what the job reads, and the other way round."""
+    """Keeps the maxima that our resets wipe and merges them into what the job reads, and the other way round.
+
+    It needs no lock, which would cost microseconds a step: a wiped peak is always in `unmerged` or in `by_us`, and
+    the job's reset replaces the whole record, so that what we are just merging cannot outlive it.
+    """
 
     def __init__(self) -> None:
         self._wiped: dict[int, _Wiped] = {}
-        self._renew_lock()
-        os.register_at_fork(after_in_child=self._renew_lock)
         for reader, resetter in _ACCESSORS:
             if hasattr(_C, reader):
                 setattr(_C, reader, self._merging(getattr(_C, reader)))
@@ -87,44 +86,47 @@ class SharedPeaks:
 
     def take(self, index: int) -> tuple[Stats, int]:
         """The statistics, and the highest allocation since the previous call."""
-        with self._lock:
-            wiped: Any = self._wiped.get(index) or self._wiped.setdefault(index, _Wiped(index))
-            unmerged = wiped.unmerged
-            # In one C call, so that no other thread's Python and no signal handler comes between the two.
-            unmerged += map(wiped.on_device, (_read, _reset))
-            stats = unmerged[-2]
-            wiped.merge()
-            peak = stats["allocated_bytes"]["all"]["peak"]
-            if wiped.by_job:
-                peak, wiped.by_job = max(peak, wiped.by_job), 0
-            return stats, peak
-
-    def _renew_lock(self) -> None:
-        self._lock = RLock()
+        if index not in self._wiped:
+            self._wiped[index] = _Wiped(index)
+        elif left := (wiped := self._wiped[index]).unmerged:  # by a call that a signal handler cut short
+            wiped.merge(left, _peaks(left))
+        # Nothing is called from here to the store, so neither another thread nor a signal handler can come between.
+        wiped = self._wiped[index]
+        for stats in wiped.readings:
+            wiped.unmerged = stats
+            break
+        peaks = [*map(_PEAK, _flatten(map(dict.values, _POOLED(stats))))]
+        if stats["max_split_size"] > 0:  # nothing is oversize otherwise
+            peaks += (stats[name]["peak"] for name in _UNPOOLED)
+        if peaks != wiped.last_peaks or stats.get(_GRAPH_POOLS):
+            wiped.merge(stats, peaks)
+        peak, wiped.unmerged = stats["allocated_bytes"]["all"]["peak"], None
+        if wiped.by_job:
+            peak, wiped.by_job = max(peak, wiped.by_job), 0
+        return stats, peak
 
     def _merging(self, read: Callable[[int], Stats]) -> Callable[[int], Stats]:
         def read_merged(index: int) -> Stats:
-            with self._lock:
-                stats = read(index)
-                if wiped := self._wiped.get(index):
-                    wiped.merge()
-                    for counter, peak in zip(_counters(stats), wiped.by_us, strict=False):
+            stats = read(index)
+            if wiped := self._wiped.get(index):
+                unmerged = wiped.unmerged  # before `by_us`, which it moves to
+                for peaks in (_peaks(unmerged) if unmerged else (), wiped.by_us):
+                    for counter, peak in zip(_counters(stats), peaks, strict=False):
                         counter["peak"] = max(counter["peak"], peak)
-                    for path, counter in _graph_pool_counters(stats.get(_GRAPH_POOLS, {})).items():
-                        counter["peak"] = max(counter["peak"], wiped.by_us_in_graph_pools.get(path, 0))
-                return stats
+                for path, counter in _graph_pool_counters(stats.get(_GRAPH_POOLS, {})).items():
+                    counter["peak"] = max(counter["peak"], wiped.by_us_in_graph_pools.get(path, 0))
+            return stats
 
         hide_from_dynamo(read_merged)
         return read_merged
 
     def _noting(self, reset: Callable[[int], None]) -> Callable[[int], None]:
         def note_and_reset(index: int) -> None:
-            with self._lock:
-                if before := self._wiped.get(index):
-                    wiped = _Wiped(index)
-                    wiped.by_job = max(before.by_job, _read(index)["allocated_bytes"]["all"]["peak"])
-                    self._wiped[index] = wiped
-                reset(index)
+            before = self._wiped.get(index)
+            after = before and _Wiped(index, max(before.by_job, _read(index)["allocated_bytes"]["all"]["peak"]))
+            reset(index)
+            if after:
+                self._wiped[index] = after
 
         hide_from_dynamo(note_and_reset)
         return note_and_reset

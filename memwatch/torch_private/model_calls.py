@@ -25,7 +25,7 @@ from memwatch.torch_private.tensors import local_tensor
 # `...` stands for the function's own body. Dynamo sees nothing past the first test, and so guards none of our state.
 # A signal handler may raise at any call, so it is a bare `finally` that takes the thread out again.
 _PROLOGUE = """
-if not torch.compiler.is_dynamo_compiling() and (thread := _memwatch.get_ident()) not in _memwatch.inside:
+if not _memwatch_is_compiling() and (thread := _memwatch_get_ident()) not in _memwatch_inside:
     try:
         _memwatch.enter(thread, self, args, kwargs)
         ...
@@ -36,7 +36,8 @@ if not torch.compiler.is_dynamo_compiling() and (thread := _memwatch.get_ident()
         try:
             _memwatch.leave(thread, None)
         finally:
-            _memwatch.inside.pop(thread, None)
+            if thread in _memwatch_inside:
+                del _memwatch_inside[thread]
 ...
 """
 
@@ -59,7 +60,6 @@ class ModelCalls:
     """Reports calls of models, which are modules with parameters: losses, metrics and transforms are not."""
 
     def __init__(self) -> None:
-        self.get_ident = get_ident
         self.inside: dict[int, None] = {}  # the threads that are in a model
         self.models: dict[int, weakref.ref[Module]] = {}
         self.listener: Listener | None = None
@@ -71,7 +71,10 @@ class ModelCalls:
         hide_from_dynamo(self.enter)
         hide_from_dynamo(self.leave)
         code = _with_prologue(self._function)
-        self._function.__globals__["_memwatch"], self._function.__code__ = self, code
+        # Every module's call reads these, and a global is quicker than an attribute.
+        names = {"_is_compiling": torch.compiler.is_dynamo_compiling, "_get_ident": get_ident, "_inside": self.inside}
+        self._function.__globals__.update({f"_memwatch{name}": value for name, value in names.items()}, _memwatch=self)
+        self._function.__code__ = code
 
     def listen(self, listener: Listener, on_fault: Callable[[Exception], None]) -> Callable[[], None]:
         """Returns the undo."""
@@ -105,10 +108,9 @@ class ModelCalls:
         if thread not in self.inside:
             return
         try:
-            listener = self.listener
-            if listener is None:
-                return
-            if self._measured == thread:
+            if (listener := self.listener) is None:
+                pass
+            elif self._measured == thread:
                 listener.model_returned(error)
             else:
                 listener.returned_beside(error)
@@ -116,9 +118,7 @@ class ModelCalls:
             pass_on_interruption(fault)
             self.on_fault(fault)
         finally:
-            if self._measured == thread:
-                self._measured = 0
-            self.inside.pop(thread, None)
+            del self.inside[thread]
 
     def _stop_listening(self) -> None:
         self.listener, self.models = None, {}

@@ -1,9 +1,9 @@
 """Memory that keeps growing from one round of a loop to the next."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import compress, count, repeat
+from operator import attrgetter
 
 from memwatch.alerting.alert_book import Condition, Details, Key
 from memwatch.alerting.events import (
@@ -30,6 +30,7 @@ from memwatch.rules.leak_verdict import Gauge, HostEvidence, LeakJudge, Room, Ve
 from memwatch.wording import format_bytes, format_duration
 
 _WORDS = {Loop.EVALUATION: ("in evaluation", "call"), Loop.SETUP: ("with no steps seen", "s")}
+_LOOP, _POSITION, _SIZE = attrgetter("loop"), attrgetter("position"), attrgetter("shape.size")
 _NO_ROOM = Forecast("critical", 0, 0.0)
 # At a failed allocation, a container that outweighs all but this share of the leak must hold some of it.
 _SHARE_IN_ONE_HOLDER = 0.75
@@ -171,13 +172,14 @@ class LeakDetector:
                 self._judge(WORKERS, Gauge(Loop.TRAINING), [before])
 
     def _judge_loops(self, memory: Memory, intervals: Sequence[Interval], held: Sequence[int]) -> None:
-        levels: defaultdict[Loop, list[Level]] = defaultdict(list)
-        for interval, level in zip(intervals, held, strict=True):
+        rounds = zip(map(_POSITION, intervals), held, map(_SIZE, intervals), strict=True)
+        levels = [*map(tuple.__new__, repeat(Level), rounds)]  # without a Python call for each
+        for loop in dict.fromkeys(map(_LOOP, intervals)):
             # An evaluation that a step has followed is over.
-            if (loop := interval.loop) and (loop is not Loop.EVALUATION or interval.steps == self._steps):
-                levels[loop].append(tuple.__new__(Level, (interval.position, level, interval.shape.size)))
-        for loop, every in levels.items():
-            self._judge(memory, Gauge(loop), every if memory is HOST else without_repeats(every))
+            since = self._steps if loop is Loop.EVALUATION else 0
+            every = [*compress(levels, [each.loop is loop and each.steps >= since for each in intervals])]
+            if loop and every:
+                self._judge(memory, Gauge(loop), every if memory is HOST else without_repeats(every))
 
     def _judge(self, memory: Memory, gauge: Gauge, levels: Iterable[Level]) -> None:
         judge = self._judge_of(memory)
