@@ -1,6 +1,8 @@
 """Starts and wakes memwatch's threads inside a job."""
 
+import ctypes
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -11,7 +13,7 @@ from memwatch.interruptions import suppress_own
 
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     """It takes no signal: one that it took would wake no sleep of the job's, and miss the job's `sigwait`."""
-    thread = threading.Thread(target=target, name=name, daemon=True)
+    thread = threading.Thread(target=_run_unprofiled, args=(target,), name=name, daemon=True)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
@@ -19,6 +21,20 @@ def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return thread
+
+
+def _run_unprofiled(target: Callable[[], None]) -> None:
+    """From Python 3.12 on, cProfile puts the calls of all threads on one stack, where ours would garble the job's."""
+    if sys.version_info < (3, 12):
+        return target()
+    api = ctypes.PyDLL(None)
+    api.PyThreadState_Get.restype = ctypes.c_void_p
+    state = ctypes.c_void_p(api.PyThreadState_Get())
+    api.PyThreadState_EnterTracing(state)
+    try:
+        return target()
+    finally:
+        api.PyThreadState_LeaveTracing(state)
 
 
 class Flag:

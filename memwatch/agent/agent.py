@@ -13,7 +13,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from memwatch.agent.patches import PATCHES, Undo
-from memwatch.faults import Faults
+from memwatch.faults import Faults, log
 from memwatch.recording.model import Status
 from memwatch.settings import Settings
 from memwatch.threads import Flag, start_thread
@@ -67,6 +67,7 @@ class Agent:
         self._lock = threading.RLock()
         self._stop_waiting: Flag | None = None
         self._failed_at_step: int | None = None
+        self._unlogged_problems = list(settings.problems)
         self._undo: list[Undo] = []
         for hook in (self.before_optimizer, self.after_optimizer, self.mark_step, self.stop):
             hide_from_dynamo(hook)
@@ -81,6 +82,11 @@ class Agent:
             self._stop_waiting = Flag()
             guard = self._faults.guard("sampling by the clock")
             guard.run(start_thread, "memwatch-clock", partial(guard.run, self._wait_for_steps, self._stop_waiting))
+
+    def log_bad_settings(self) -> None:
+        """Not from each launcher and helper under `memwatch run`, which says them itself if no process does."""
+        while self._unlogged_problems:
+            log(self._unlogged_problems.pop(0))
 
     def begin_monitoring(self) -> "Monitor | None":
         with self._lock:
@@ -154,6 +160,7 @@ class Agent:
     def _start_monitor(self) -> None:
         self.monitor = monitor = self._new_monitor()
         monitor.start()
+        self.log_bad_settings()
         multiprocessing = sys.modules.get("multiprocessing")
         if multiprocessing and multiprocessing.parent_process():  # whose forks leave by os._exit, with no atexit
             from multiprocessing.util import Finalize
@@ -184,7 +191,6 @@ class Agent:
     def _begin_steps(self, monitor: "Monitor") -> None:
         if self._stop_waiting:
             self._stop_waiting.set()
-        monitor.start()  # in case that is what failed
         if not self._has_steps:
             monitor.begin_steps()
         self._has_steps, self._guard.reason = True, None

@@ -79,7 +79,8 @@ class Monitor:
         self._tasks = PeriodicTasks("memwatch", tasks)
 
     def start(self) -> None:
-        self._tasks.start()
+        """Without its thread, as when Python is exiting, steps are still watched and the end is recorded."""
+        self._faults.guard("work in the background").run(self._tasks.start)
 
     def begin_steps(self) -> None:
         """By now the job has set up its process group and its devices."""

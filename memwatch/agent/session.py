@@ -5,7 +5,7 @@ import sys
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from memwatch.faults import Faults, log
+from memwatch.faults import Faults
 from memwatch.settings import Settings, load_job_settings
 
 if TYPE_CHECKING:
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 _running: "Agent | None" = None
 _latest: "Agent | None" = None  # what `report` tells of, also after `stop`
 _faults = Faults()
-_logged_problems: set[str] = set()
 
 
 class Session:
@@ -36,6 +35,7 @@ def start(arguments: dict[str, object], asked_by_job: bool = True) -> Session:
     if _running is None and not settings.disable:
         _running = _latest = _faults.guard("monitoring").run_anyway(_new_agent, settings)
     if _running and asked_by_job:
+        _running.log_bad_settings()
         _running.watch_by_the_clock()
     return Session()
 
@@ -67,10 +67,6 @@ def _new_agent(settings: Settings) -> "Agent":
         raise RuntimeError(f"memwatch needs a POSIX system, and this is {sys.platform}")
     from memwatch.agent.agent import Agent  # `import memwatch` does not import torch
 
-    for problem in settings.problems:
-        if problem not in _logged_problems:
-            _logged_problems.add(problem)
-            log(problem)
     return Agent(settings)
 
 

@@ -90,7 +90,7 @@ class PeakTracer:
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         self._calls += 1
         code = frame.f_code
-        if code is MODULE_CALL or is_user_file(code.co_filename):
+        if code is MODULE_CALL or (is_user_file(code.co_filename) and not _tracing_would_show(frame)):
             frame.f_trace_lines = code is not MODULE_CALL
             return self._on_event(frame, event, argument)
         if code.co_name in ("backward", "grad") and code.co_filename.endswith(_AUTOGRAD):

@@ -19,8 +19,9 @@ class Floor:
         steps, values = self._steps, self._values
         while values and values[-1] >= value:
             del steps[-1], values[-1]
-        steps.append(step)
-        values.append(value)
+        # No call lies between the two, so a signal handler's exception cannot leave them unequal.
+        steps += (step,)
+        values += (value,)
         if len(steps) > self._thin_at:
             self._thin(step)
 
@@ -43,6 +44,5 @@ class Floor:
             if step >= due:
                 kept.append(index)
                 due = step + max((now - step) / RESOLUTION, 1)
-        self._steps = [self._steps[index] for index in kept]
-        self._values = [self._values[index] for index in kept]
+        self._steps, self._values = [self._steps[index] for index in kept], [self._values[index] for index in kept]
         self._thin_at = len(kept) + max(len(kept), 4 * RESOLUTION)

@@ -34,7 +34,7 @@ class SizeEffect:
 
     def doubt(self, first: int, now: int) -> float:
         """How much of the discounted growth since `first` may still be due to inputs that grew."""
-        if not self._changes:
+        if not self._size_moves:
             return 0.0
         self._sizes.add(now, self._size)
         # The floor of noisy sizes always rises near its end, so the first half stands for the whole.

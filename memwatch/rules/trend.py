@@ -18,6 +18,8 @@ STALLED = 0.25
 
 
 class Trend(NamedTuple):
+    """Growth at one time scale."""
+
     onset: int
     rate: float
     grown: float
