@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from harness.job import Job
 from harness.scenario import scenarios_of
 
@@ -23,6 +25,13 @@ def import_ahead(scenarios):
         module, _, attribute = need.partition(":")
         with suppress(ImportError, AttributeError):
             getattr(importlib.import_module(module), attribute)
+
+
+def warm_up_the_compiler():
+    """Its first use takes a second of imports. It would also start CUDA, so this is for the CPU only."""
+    torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(2))  # no gradient: autograd must not start here
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
 
 
 def serve():
@@ -56,6 +65,8 @@ def leave_quickly():
 def main(group):
     scenarios = scenarios_of(group)
     import_ahead(scenarios.values())
+    if group == "cpu":
+        warm_up_the_compiler()
     gc.freeze()  # or each fork would copy every page that its collector visits
     request = serve()
     move_in(request["folder"])

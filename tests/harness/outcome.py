@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 
 _OWN_MESSAGE = re.compile(r"^(\w+:memwatch:)?memwatch: .*\n(  +\S.*\n)*", re.MULTILINE)
+# The forks never free what they inherit, and triton's bindings list that at exit in no fixed order.
+_LEAKED_BINDINGS = re.compile(r"^nanobind: leaked .*\n( - .*\n)*", re.MULTILINE)
 _TIME_AND_PID_OF_TORCH_LOG = re.compile(r"^(\[?[IWE]\d{3,4}|[A-Z]+:\d{4}-\d\d-\d\d) [\d:.]+( [\d:]+)?", re.MULTILINE)
 _MOST_LINES = 40
 
@@ -30,10 +32,13 @@ def differences(bare, watched):
 
 
 def _channels(outcome):
+    stderr = outcome.stderr
+    for noise in (_OWN_MESSAGE, _LEAKED_BINDINGS, _TIME_AND_PID_OF_TORCH_LOG):
+        stderr = noise.sub("", stderr)
     return {
         "exit status": str(outcome.exit_status),
         "stdout": outcome.stdout,
-        "stderr": _TIME_AND_PID_OF_TORCH_LOG.sub("", _OWN_MESSAGE.sub("", outcome.stderr)),
+        "stderr": stderr,
         "files": "\n".join(f"{name} {digest}" for name, digest in outcome.files.items()),
     }
 

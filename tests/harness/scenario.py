@@ -27,6 +27,7 @@ class Scenario:
     goes_on: bool = True  # False if the job ends in the scenario
     costs: str | None = None  # a word from the entry of `degraded` that the docs announce for such a job
     gpus: int = 1
+    simulated: bool = False  # only cudasim will do
     device: str | None = None  # of the job's model, if not the group's
 
     @property
@@ -50,7 +51,7 @@ def scenarios_of(group):
 def _exists(need):
     if importlib.util.find_spec(need.partition(":")[0].partition(".")[0]) is None:
         return False
-    if not need.startswith("torch."):  # importing a trainer takes seconds
+    if not need.startswith(("torch.", "sys:")):  # importing a trainer takes seconds
         return True
     try:
         pkgutil.resolve_name(need)

@@ -24,6 +24,7 @@ from harness.scenario import DIAGNOSIS, NEW_SHAPE
 REAL_GPU = os.environ.get("REAL_GPU") == "1"
 SIMULATED_GPUS = 3
 PACKAGE = Path(importlib.util.find_spec("memwatch").origin).parent
+INHERITED_PATH = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
 MEMWATCH = (sys.executable, "-m", "memwatch")
 DEADLINE_SECONDS = 90  # only a deadlock should reach it
 _RUN = "harness"
@@ -39,8 +40,8 @@ def environment(folder, cuda=False):
             "MEMWATCH_RUN": _RUN,
             "MEMWATCH_SERVE": "0",
             "MEMWATCH_BUDGET": "50%",  # so that a slow machine does not put off the looks that are under test
-            "XDG_CONFIG_HOME": str(folder / "config"),
-            "PYTHONPATH": os.pathsep.join([str(TESTS), str(PACKAGE.parent)]),
+            "MEMWATCH_CONFIG": os.devnull,
+            "PYTHONPATH": os.pathsep.join([str(TESTS), str(PACKAGE.parent), *INHERITED_PATH]),
             "PYTHONHASHSEED": "0",
             "OMP_NUM_THREADS": "1",
             "OPENBLAS_NUM_THREADS": "1",

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 
@@ -11,7 +10,9 @@ import pytest
 from jobs import write_script
 
 from harness.outcome import Outcome, differences, files_in
-from harness.stage import DEADLINE_SECONDS, MEMWATCH, PACKAGE, environment, recorded_processes
+from harness.stage import DEADLINE_SECONDS, INHERITED_PATH, MEMWATCH, PACKAGE, environment, recorded_processes
+
+pytestmark = pytest.mark.slow
 
 WORKERS = """
     import os, sys, torch
@@ -72,9 +73,10 @@ def python_without_memwatch(tmp_path):
     """An environment with all the packages of this one but memwatch."""
     venv.create(tmp_path / "theirs", symlinks=True)
     (packages,) = (tmp_path / "theirs").glob("lib/python*/site-packages")
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if "memwatch" not in entry.name:
-            (packages / entry.name).symlink_to(entry)
+    folders = [Path(each).absolute() for each in sys.path if each in INHERITED_PATH or each.endswith("-packages")]
+    for name, entry in {entry.name: entry for folder in reversed(folders) for entry in folder.glob("*")}.items():
+        if "memwatch" not in name:
+            (packages / name).symlink_to(entry)
     return tmp_path / "theirs" / "bin" / "python"
 
 
@@ -93,7 +95,7 @@ def test_workers_that_cannot_import_memwatch(tmp_path, python_without_memwatch):
     bare = outcome_of(command, tmp_path, env)
     shutil.copytree(PACKAGE, tmp_path / "version-1" / "memwatch")
     launcher = "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); runpy.run_module('memwatch', None, '__main__')"
-    watched = outcome_of([sys.executable, "-c", launcher, tmp_path / "version-1", "run", *command], tmp_path, env)
+    watched = outcome_of([command[0], "-c", launcher, tmp_path / "version-1", "run", *command], tmp_path, env)
     assert_unnoticed(bare, watched, env)
 
 

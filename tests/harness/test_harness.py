@@ -8,6 +8,7 @@ from harness import stage as staging
 from harness.job import FIRST_NEW_BATCH, IMAGE
 from harness.scenario import DIAGNOSIS, NEW_SHAPE, SETTLED, scenarios_of
 
+pytestmark = pytest.mark.slow
 CONTROLS = scenarios_of("controls")
 
 

@@ -10,6 +10,7 @@ from jobs import needs_cudasim
 from harness.scenario import scenarios_of
 from harness.stage import REAL_GPU, Stage
 
+pytestmark = pytest.mark.slow
 GROUPS = ("cpu", "trainers", "cuda")
 LAUNCHES = ("run", "start")
 
@@ -44,5 +45,7 @@ def test_unnoticed(stages, group, scenario, situation, launch):
         pytest.skip(f"needs {', '.join(missing)}")
     if REAL_GPU and scenario.gpus > max(1, torch.cuda.device_count()):
         pytest.skip(f"needs {scenario.gpus} GPUs")
+    if REAL_GPU and scenario.simulated:
+        pytest.skip("needs cudasim")
     if faults := stages[group].faults(scenario, situation, launch):
         pytest.fail("\n".join(f"[{channel}]\n{text}" for channel, text in faults.items()), pytrace=False)

@@ -1,6 +1,8 @@
 """Threads, forks and loader workers."""
 
 import asyncio
+import collections
+import itertools
 import multiprocessing
 import os
 import subprocess
@@ -105,3 +107,21 @@ def what_a_subprocess_inherits(job):
     job.train()
     program = "ls /proc/self/fd; grep -E '^Sig(Blk|Ign)' /proc/self/status"
     print(subprocess.run(program, shell=True, close_fds=False, capture_output=True, text=True))
+
+
+@scenario
+def containers_that_another_thread_changes(job):
+    def churn():
+        for number in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
+            job.by_number[number] = torch.ones(1)
+            job.by_number.pop(number - 50, None)
+            job.latest.append(number)
+            job.buffer.extend(b"1")  # refused while anything has a view of it
+            job.buffer.pop()
+
+    job.by_number, job.latest, job.buffer, done = {}, collections.deque(maxlen=50), bytearray(), threading.Event()
+    sys.setswitchinterval(1e-4)
+    (thread := threading.Thread(target=churn)).start()
+    job.train()
+    done.set()
+    thread.join()

@@ -236,3 +236,12 @@ def gpu_left_for_the_children(job):
         print(allocate(1).device, flush=True)
         os._exit(0)
     print(os.wait()[1])
+
+
+@scenario(simulated=True)
+def search_for_the_fastest_engine(job):
+    """A real search goes by the clock, and does not repeat itself."""
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True
+    for size in (9, 9, 50, 9):
+        job.step(size=size)
+        show_statistics(torch.cuda.memory_stats())

@@ -12,6 +12,7 @@ import pstats
 import resource
 import signal
 import sys
+import tempfile
 import threading
 import traceback
 import tracemalloc
@@ -131,7 +132,8 @@ def process_state(job):
     print(signal.pthread_sigmask(signal.SIG_BLOCK, []), signal.set_wakeup_fd(-1), signal.getitimer(signal.ITIMER_REAL))
     print(gc.isenabled(), gc.get_threshold(), gc.get_debug(), gc.callbacks, gc.get_freeze_count(), gc.garbage)
     print(sys.excepthook, sys.unraisablehook, threading.excepthook, threading.stack_size(), tracemalloc.is_tracing())
-    print(sys.getswitchinterval(), sys.getrecursionlimit(), sys.path, sys.argv[1:], len(sys.meta_path))
+    print(sys.getswitchinterval(), sys.getrecursionlimit(), sys.argv[1:], len(sys.meta_path))
+    print([each for each in sys.path if os.path.dirname(each) != tempfile.gettempdir()])  # old torch adds one of those
     print(*sorted(name for name in os.environ if "MEMWATCH_" not in name), sep="\n")
     print(os.umask(0o22), os.nice(0))
     print(logging.root.handlers, logging.root.level, resource.getrlimit(resource.RLIMIT_NOFILE))
@@ -231,3 +233,26 @@ def closed_descriptors(job):
     job.train()
     for file in job.files:
         print(file.tell(), file.write("the end\n"))
+
+
+@scenario(needs=("sys:monitoring",))
+def monitoring_tool(job):
+    """What debuggers and coverage tools use from Python 3.12 on."""
+    monitoring, lines = sys.monitoring, []
+    for tool in (monitoring.DEBUGGER_ID, monitoring.COVERAGE_ID, monitoring.PROFILER_ID):
+        monitoring.use_tool_id(tool, "job")
+    monitoring.register_callback(tool, monitoring.events.LINE, lambda code, line: lines.append(line))
+    monitoring.set_local_events(tool, harness.job.Net.forward.__code__, monitoring.events.LINE)
+    job.train()
+    print(lines)
+
+
+@scenario
+def calls_to_memwatch(job):
+    """Where there is no memwatch they are left out, and nothing else changes."""
+    memwatch = sys.modules.get("memwatch") or mock.Mock()
+    for _ in range(2):
+        memwatch.start()
+        memwatch.diagnose()
+        memwatch.report()
+        job.train()

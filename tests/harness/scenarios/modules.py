@@ -2,7 +2,10 @@
 
 import copy
 import dataclasses
+import os
 import warnings
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch import nn
@@ -195,12 +198,19 @@ def models_that_come_and_go(job):
     job.train(nn.DataParallel(job.model))
 
 
+@contextmanager
+def process_group():
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    print("collectives:", torch.distributed.group.WORLD._get_sequence_number_for_group())
+    torch.distributed.destroy_process_group()
+
+
 @scenario
 def distributed_data_parallel(job):
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    job.train(nn.parallel.DistributedDataParallel(job.model))
-    print(torch.distributed.group.WORLD._get_sequence_number_for_group())
-    torch.distributed.destroy_process_group()
+    with process_group():
+        job.train(nn.parallel.DistributedDataParallel(job.model))
 
 
 @scenario
@@ -211,3 +221,27 @@ def errors_that_the_job_survives(job):
         except (RuntimeError, TypeError) as error:
             print(type(error), error, error.__context__, getattr(error, "__notes__", None))
         job.step()
+
+
+@scenario(needs=("torch.distributed.fsdp:fully_shard", "torch.distributed.tensor:DTensor"))
+def fully_sharded(job):
+    from torch.distributed.fsdp import fully_shard
+
+    with process_group():
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        model = Net()
+        for part in (model.features, model):
+            fully_shard(part, mesh=mesh)
+        job.optimizer.add_param_group({"params": model.parameters()})
+        job.train(model)
+        print(digest(*(parameter.full_tensor() for parameter in model.parameters())))
+
+
+@scenario
+def other_defaults(job):
+    torch.use_deterministic_algorithms(True)
+    torch.set_default_dtype(torch.float64)
+    job.model.double()
+    with torch.backends.mkldnn.flags(enabled=False):
+        job.train()
+    print([(each._version, each.grad._version, vars(each)) for each in job.model.parameters()])
