@@ -6,14 +6,19 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import chain, starmap
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from memwatch.interruptions import suppress_own
 
 
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     """It takes no signal: one that it took would wake no sleep of the job's, and miss the job's `sigwait`."""
-    thread = threading.Thread(target=_run_unprofiled, args=(target,), name=name, daemon=True)
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    if sys.version_info >= (3, 12):
+        _hide_from_profilers(thread)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
@@ -23,18 +28,15 @@ def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-def _run_unprofiled(target: Callable[[], None]) -> None:
-    """From Python 3.12 on, cProfile puts the calls of all threads on one stack, where ours would garble the job's."""
-    if sys.version_info < (3, 12):
-        return target()
+def _hide_from_profilers(thread: Any) -> None:
+    """From Python 3.12 on, cProfile puts the calls of all threads on one stack, where ours would garble the job's.
+
+    So the thread suspends its own tracing, in C calls that come before its first Python frame.
+    """
     api = ctypes.PyDLL(None)
-    api.PyThreadState_Get.restype = ctypes.c_void_p
-    state = ctypes.c_void_p(api.PyThreadState_Get())
-    api.PyThreadState_EnterTracing(state)
-    try:
-        return target()
-    finally:
-        api.PyThreadState_LeaveTracing(state)
+    api.PyThreadState_Get.restype, api.PyThreadState_EnterTracing.argtypes = ctypes.c_void_p, (ctypes.c_void_p,)
+    suspend_tracing = map(api.PyThreadState_EnterTracing, starmap(api.PyThreadState_Get, [()]))
+    thread._bootstrap = partial(list, chain(suspend_tracing, starmap(thread._bootstrap, [()])))
 
 
 class Flag:
