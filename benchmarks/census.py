@@ -1,7 +1,7 @@
 """What a leak's diagnosis costs, in heaps of several shapes. Run: python benchmarks/census.py [MILLIONS_OF_OBJECTS]
 
 Each heap is built in a process of its own. `gc walk` is the plain way, side by side: list the collector's objects and
-pick the tensors. `longest stall` is the dearest single call of a diagnosis that finds no holder, and so searches
+pick the tensors. `longest stall` is the slowest single call of a diagnosis that finds no holder, and so searches
 everywhere. All times are CPU time.
 """
 

@@ -6,8 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import run, watch, write_script
+from torch import nn
 
 from memwatch.privacy import is_spelt_as_key, masked_line
+from memwatch.probes.module_names import ModuleNames
 
 SOURCE = '''
 rows.append(fetch(who, key="SECRET", other='SECRET'))  # was SECRET
@@ -83,3 +85,9 @@ def test_neither_data_nor_a_literal_reaches_the_log_the_recording_or_the_page(tm
     files = [tmp_path / "run.html", tmp_path / "report.json", *(tmp_path / "state").glob("runs/*/*/*.json")]
     for text in ("\n".join(ours), *(file.read_text() for file in files)):
         assert "SECRET" not in text and "patient4711" not in text
+
+
+def test_a_layers_name_shows_a_key_only_if_the_source_spells_it():
+    layers = {"vision": nn.Conv1d(1, 1, 1), "tenant" + str(4711): nn.Conv1d(1, 1, 1)}
+    names = ModuleNames(model := nn.Sequential(nn.ModuleDict(layers)))
+    assert [names.of([layer]) for layer in model[0].values()] == ["0.vision", "0.*"]

@@ -7,6 +7,8 @@ from torch import nn
 
 
 class Classifier(nn.Module):
+    """Its attention grows with the square of a batch's length."""
+
     def __init__(self) -> None:
         super().__init__()
         self.embed = nn.Embedding(1000, 64)
@@ -19,6 +21,8 @@ class Classifier(nn.Module):
 
 
 class Trainer:
+    """Keeps something of every step."""
+
     def __init__(self) -> None:
         self.model = Classifier()
         self.optimizer = torch.optim.Adam(self.model.parameters())

@@ -23,7 +23,7 @@ def report(
     if processes:
         _show(processes, as_json, html)
     if errors:
-        raise MemwatchError(errors[0] + f" (and {len(errors) - 1} more)" * (len(errors) > 1))
+        raise MemwatchError(f"{errors[0]} (and {len(errors) - 1} more)" if len(errors) > 1 else errors[0])
 
 
 def _show(processes: dict[Path, Process], as_json: bool, html: Path | None) -> None:

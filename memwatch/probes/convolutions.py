@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from time import perf_counter
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -25,6 +26,7 @@ Pass = Literal["forward", "backward_data", "backward_weights"]
 Places = tuple[tuple[str, int], ...]
 Key = TypeVar("Key")
 
+_BACKWARD_PASSES: tuple[Pass, ...] = ("backward_data", "backward_weights")  # as in the operator's mask
 MOST_REMEMBERED = 400  # distinct calls; one that was forgotten is only observed again
 # Costs that lie inside the kernel's call, where no clock of ours can part them from the job's own.
 _DISPATCH_SECONDS = 40e-6
@@ -190,7 +192,7 @@ class ConvolutionProbe:
         passes: tuple[Pass, ...] = ("forward",)
         if backward:
             _, input, weight, _, *geometry, wanted = arguments
-            passes = ("backward_data",) * wanted[0] + ("backward_weights",) * wanted[1]
+            passes = tuple(compress(_BACKWARD_PASSES, wanted))
         else:
             input, weight, _, *geometry = arguments
         if not passes or os.getpid() != self._pid:

@@ -1,12 +1,17 @@
 """Names modules by their path in the model, without keeping them alive."""
 
+import sys
+import traceback
 import weakref
 from collections.abc import Sequence
+from functools import cache, partial
 
 from torch import Tensor, nn
 
+from memwatch.privacy import is_spelt_as_key
 from memwatch.torch_private.convolution import own_weight
 from memwatch.torch_private.modules import submodules
+from memwatch.user_code import is_user_file
 
 _LONGEST_NAME = 120
 
@@ -28,8 +33,17 @@ class ModuleNames:
         return self._names.get(id(weight)) or (self._names[id(calls[-1])] if calls else None)
 
     def _learn(self, root: nn.Module, prefix: str) -> None:
-        for path, module in submodules(root, prefix):
+        files = cache(partial(_source_files, root))  # most models have no keys
+        for path, module in submodules(root, prefix, cache(lambda key: is_spelt_as_key(key, files()))):
             name = (path or type(module).__name__)[-_LONGEST_NAME:]
             self._names.setdefault(id(module), name)
             if (weight := own_weight(module)) is not None:
                 self._names.setdefault(id(weight), name)
+
+
+def _source_files(model: nn.Module) -> list[str]:
+    """Where a key may be spelt: in the model's classes, and in the user's code that is calling it."""
+    homes = {sys.modules.get(type(module).__module__) for _, module in submodules(model)}
+    defining = [vars(home).get("__file__") for home in homes if home and not home.__name__.startswith("torch.")]
+    calling = filter(is_user_file, [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))])
+    return list(dict.fromkeys(filter(None, [*calling, *defining])))

@@ -1,5 +1,6 @@
 """What a process's end says about memory. Used by the job as it exits, and by readers after it has vanished."""
 
+from memwatch.memory import HOST, WORKERS
 from memwatch.recording.model import EVENT_SECONDS, Alert, PostMortem, Process, Severity, Status, new_alert
 from memwatch.wording import format_bytes, format_inputs
 
@@ -35,7 +36,7 @@ def end_vanished(process: Process, stop_requested: bool, oom_killed: bool) -> No
     # Schedulers end healthy jobs too, so an alert that was worth no notification does not make this one page.
     serious = [alert for alert in trouble if alert["severity"] != "info"]
     severity: Severity = "critical" if oom_killed or serious else "info"
-    killed = new_alert("killed", "host", severity, process["steps"], process["updated_at"], f"the job {how} {place}")
+    killed = new_alert("killed", HOST.name, severity, process["steps"], process["updated_at"], f"the job {how} {place}")
     killed["inputs"] = flight["inputs"] if flight else None
     if trouble:
         killed["cause"] = f"not known; this was firing: {(serious or trouble)[0]['summary']}"
@@ -43,7 +44,7 @@ def end_vanished(process: Process, stop_requested: bool, oom_killed: bool) -> No
         killed["cause"] = "not known; there was no sign of memory trouble"
     killed["advice"] = "look in the scheduler's log and the kernel's (dmesg) for a signal or a crash"
     if oom_killed:
-        _explain_oom_kill(process, killed, [alert for alert in trouble if alert["memory"] in ("host", "workers")])
+        _explain_oom_kill(process, killed, [alert for alert in trouble if alert["memory"] in (HOST.name, WORKERS.name)])
     process["alerts"] = [*process["alerts"], killed]
 
 

@@ -45,7 +45,7 @@ class Progress(NamedTuple):
 
 def label(inputs: Inputs) -> bytes:
     """As many of the inputs as fit in a record."""
-    text = ";".join([",".join(map(str, shape)) for shape in inputs]) + ";" * bool(inputs)
+    text = "".join([",".join(map(str, shape)) + ";" for shape in inputs])
     return text.encode()[:_LABEL_BYTES].ljust(_LABEL_BYTES)
 
 

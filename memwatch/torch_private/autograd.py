@@ -30,6 +30,8 @@ Node = Any
 
 
 class Walk(NamedTuple):
+    """How far a walk through a graph came."""
+
     nodes: int
     complete: bool
     stopped_at: set[int]

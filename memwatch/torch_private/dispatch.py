@@ -21,6 +21,8 @@ _SEQUENCES = (list, tuple)
 
 @dataclass(frozen=True, eq=False)
 class Operator:
+    """What torch's schema says of one overload."""
+
     call: Kernel
     name: str
     parameters: tuple[str, ...]

@@ -41,8 +41,13 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def submodules(module: Module, path: str = "") -> Iterator[tuple[str, Module]]:
-    """Like `named_modules`, which a user's class may override. The wrapper of torch.compile adds nothing to a path."""
+def submodules(
+    module: Module, path: str = "", shows_key: Callable[[str], bool] | None = None
+) -> Iterator[tuple[str, Module]]:
+    """Like `named_modules`, which a user's class may override. The wrapper of torch.compile adds nothing to a path.
+
+    A key of a `ModuleDict` that `shows_key` refuses becomes `*`.
+    """
     seen, waiting = {id(module)}, deque([(path, module)])
     while waiting:
         path, module = waiting.popleft()
@@ -50,6 +55,8 @@ def submodules(module: Module, path: str = "") -> Iterator[tuple[str, Module]]:
         for name, child in list(vars(module).get("_modules", {}).items()):
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
+                if shows_key and type(module) is torch.nn.ModuleDict and not shows_key(name):
+                    name = "*"
                 waiting.append((path if name == "_orig_mod" else f"{path}.{name}".lstrip("."), child))
 
 

@@ -13,7 +13,7 @@ from memwatch.wording import MIB
 
 pytestmark = needs("prometheus", ALERTMANAGER)
 
-# It leaks 1 MiB a step. Its one dear shape waits for a file, so that the order of the alerts is known.
+# It leaks 1 MiB a step. Its one expensive shape waits for a file, so that the order of the alerts is known.
 GPU_JOB = """
     import os, time
     import torch
@@ -134,7 +134,7 @@ def has_data(stack, query, instant):
 
 
 def test_of_two_nodes_under_one_prometheus_the_one_leaking_rank_is_named(rig, tmp_path):
-    """These jobs name no Alertmanager, so their alert takes the road through Prometheus."""
+    """These jobs name no Alertmanager, so their alert goes through Prometheus."""
     stack = Stack(rig, also_to_pager=["warning", "info"])
     script = write_script(tmp_path, CPU_JOB)
     places = {("node-a", "0"), ("node-b", "1"), ("node-b", "2")}
