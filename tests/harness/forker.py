@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from harness.job import Job
+from harness.job import Job, start_autograd
 from harness.scenario import scenarios_of
 
 # Any optimizer imports the compiler.
@@ -71,6 +71,8 @@ def main(group):
     request = serve()
     move_in(request["folder"])
     scenario = scenarios[request["scenario"]]
+    if group == "cpu":
+        start_autograd()
     job = Job(request["situation"], scenario.device or ("cuda" if group == "cuda" else "cpu"))
     if request["start"]:
         with mock.patch.dict(os.environ, request["variables"]):

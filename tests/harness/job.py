@@ -5,6 +5,7 @@ import itertools
 import logging
 import queue
 import random
+import signal
 import sys
 
 import numpy as np
@@ -115,6 +116,13 @@ class Job:
                 return
             for _ in range(16):
                 self.step(size=USUAL_BATCH)
+
+
+def start_autograd():
+    """Some builds of torch start threads for it even without a GPU. They must not take the signals of a scenario."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    torch.ones((), requires_grad=True).backward()
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _new_sizes():

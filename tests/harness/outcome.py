@@ -5,7 +5,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-_OWN_MESSAGE = re.compile(r"^(\w+:memwatch:)?memwatch: .*\n(  +\S.*\n)*", re.MULTILINE)
+_OWN_MESSAGE = re.compile(r"(\w+:memwatch:)?memwatch: .*\n(  +\S.*\n)*", re.MULTILINE)
 # The forks never free what they inherit, and triton's bindings list that at exit in no fixed order.
 _LEAKED_BINDINGS = re.compile(r"^nanobind: leaked .*\n( - .*\n)*", re.MULTILINE)
 _TIME_AND_PID_OF_TORCH_LOG = re.compile(r"^(\[?[IWE]\d{3,4}|[A-Z]+:\d{4}-\d\d-\d\d) [\d:.]+( [\d:]+)?", re.MULTILINE)

@@ -77,10 +77,12 @@ def forks(job):
 @scenario
 def fork_with_warnings_shown(job):
     """From Python 3.12 on, a fork warns if the process has other threads."""
-    warnings.simplefilter("always")
-    if os.fork() == 0:
-        os._exit(0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if os.fork() == 0:
+            os._exit(0)
     os.wait()
+    print([each.category for each in caught])
 
 
 @scenario

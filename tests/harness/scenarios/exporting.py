@@ -100,7 +100,7 @@ def onnx_by_dynamo(job):
     job.train()
 
 
-@scenario
+@scenario(needs=("torch.jit:trace",))
 def jit_trace(job):
     job.model(x := job.batch())
     traced = torch.jit.trace(job.model, x)
@@ -111,7 +111,7 @@ def jit_trace(job):
     job.train()
 
 
-@scenario
+@scenario(needs=("torch.jit:script",))
 def jit_script(job):
     scripted = torch.jit.script(job.model)
     job.train(scripted)
