@@ -41,6 +41,21 @@ FIRST_IMPORTS = """
     warnings.simplefilter("ignore")
 """
 
+FORK = """
+    import os, warnings, torch
+    torch.nn.Linear(4, 1)(torch.ones(4))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if os.fork() == 0:
+            os._exit(0)
+    os.wait()
+    print([each.category for each in caught])
+"""
+
+FORK_WARNS = pytest.mark.xfail(
+    sys.version_info >= (3, 12), reason="a known difference: fork warns of memwatch's threads", strict=True
+)
+
 OTHER_PLATFORM = """
     import os, sys, torch, torch._dynamo
     del os.register_at_fork, os.fork
@@ -80,8 +95,15 @@ def python_without_memwatch(tmp_path):
     return tmp_path / "theirs" / "bin" / "python"
 
 
-def test_the_first_imports(tmp_path):
-    env, command = environment(tmp_path), [sys.executable, write_script(tmp_path, FIRST_IMPORTS)]
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param(FIRST_IMPORTS, id="first_imports"),
+        pytest.param(FORK, id="fork", marks=FORK_WARNS),
+    ],
+)
+def test_a_script(tmp_path, source):
+    env, command = environment(tmp_path), [sys.executable, write_script(tmp_path, source)]
     assert_unnoticed(outcome_of(command, tmp_path, env), outcome_of([*MEMWATCH, "run", *command], tmp_path, env), env)
 
 

@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -72,17 +71,6 @@ def forks(job):
         os.wait()
     except ChildProcessError:
         print("no other children")
-
-
-@scenario
-def fork_with_warnings_shown(job):
-    """From Python 3.12 on, a fork warns if the process has other threads."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        if os.fork() == 0:
-            os._exit(0)
-    os.wait()
-    print([each.category for each in caught])
 
 
 @scenario
