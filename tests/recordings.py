@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+from memwatch import phases
 from memwatch.recording import ring
 from memwatch.recording.model import FORMAT, MOST_CONVOLUTIONS, MOST_SHAPES, new_alert
 from memwatch.recording.writer import Writer
@@ -112,7 +113,7 @@ def _stand_in():
             steps.set_steps(flight - 1)
             steps.set_inputs(ring.label(((16, 4096),)))
             steps.words[ring.IN_FLIGHT_STEP] = flight
-            steps.words[ring.PHASE], process["ring_file"] = ring.BACKWARD, steps.path
+            steps.words[ring.PHASE], process["ring_file"] = phases.BACKWARD, steps.path
         if not (writer and writer.is_intact()):
             writer = Writer(settings.dir, process)
         writer.write(process)

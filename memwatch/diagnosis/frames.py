@@ -1,8 +1,10 @@
 """Reads the variables of frames, and leaves the frames as they were."""
 
+import dis
 import sys
 import threading
 from collections.abc import Iterator
+from functools import lru_cache
 from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType
 from typing import Any
@@ -12,7 +14,13 @@ _DEEPEST = 300
 
 def keeps_its_locals(code: CodeType) -> bool:
     """Before Python 3.13, looking at a frame's variables changes the dict that `config = locals()` has kept."""
-    return sys.version_info < (3, 13) and "locals" in code.co_names
+    return sys.version_info < (3, 13) and "locals" in code.co_names and _loads_locals(code)
+
+
+@lru_cache(maxsize=256)
+def _loads_locals(code: CodeType) -> bool:
+    """The built-in, that is, and no attribute of that name."""
+    return any((each.opname, each.argval) == ("LOAD_GLOBAL", "locals") for each in dis.get_instructions(code))
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:

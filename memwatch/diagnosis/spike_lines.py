@@ -48,7 +48,11 @@ class PeakTracer:
         self.ran_backward = False
         self._names = names
         self._meter = open_meter(memory)
-        self._highest = self._meter.peak_since_last()
+        try:
+            self._highest = self._meter.peak_since_last()
+        except BaseException:
+            self._meter.close()
+            raise
         self._rises: Counter[Site] = Counter()
         self._calls = self._readings = 0
         self._pid = os.getpid()
@@ -62,12 +66,14 @@ class PeakTracer:
 
     def stop(self) -> list[Rise]:
         """The lines that raised the peak most, largest first."""
-        if self._active:
-            self._credit()
-        self._detach()
+        try:
+            if self._active:
+                self._credit()
+        finally:
+            self._detach()
+            self._meter.close()
         if sys.version_info < (3, 11):  # tracing leaves each frame a snapshot of its variables; reading clears it
             deque(running_frames(), maxlen=0)
-        self._meter.close()
         self.overhead_seconds += self._calls * _CALL_SECONDS
         totals: Counter[tuple[object, ...]] = Counter()
         sites: dict[tuple[object, ...], Site] = {}

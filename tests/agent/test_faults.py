@@ -5,6 +5,8 @@ import logging
 import shutil
 import subprocess
 import time
+from functools import wraps
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -198,7 +200,7 @@ def test_after_a_passing_fault_everything_works_again(monkeypatch, caplog, targe
 
     with memwatch.start():
         with monkeypatch.context() as broken:
-            broken.setattr(f"memwatch.{target}", fail)
+            broken.setattr(f"memwatch.{target}", wraps(resolve_name(f"memwatch.{target}"))(lambda *_: fail()))
             train_until(lambda: "injected" in caplog.text)
         train_until(has_recovered)
     assert [process["status"] for process in recorded()] == ["finished"]

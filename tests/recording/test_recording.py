@@ -25,7 +25,7 @@ FORMAT_1 = TESTS / "recordings" / "format-1"
 
 KILLED_AT_RANDOM = """
 import json, mmap, os, random, signal, struct, sys, time, torch, memwatch
-from memwatch.agent import watch
+from memwatch.agent import monitor
 from memwatch.recording import layout, reader
 from memwatch.settings import load_settings
 
