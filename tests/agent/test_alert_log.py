@@ -9,6 +9,8 @@ from jobs import needs_cudasim, watch
 
 import memwatch
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_second_leak_is_logged_with_its_own_step_and_each_record_carries_its_alert(caplog):
     model, buffer, history = torch.nn.Linear(4, 4), [], []

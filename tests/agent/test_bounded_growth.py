@@ -50,6 +50,7 @@ def test_plans_explain_growth_only_while_new_shapes_come(most_shapes, passes, ra
 
 
 @needs_cudasim
+@pytest.mark.slow
 def test_a_leak_during_gradual_unfreezing_has_its_own_rate(tmp_path):
     source = """
 import torch
@@ -68,6 +69,7 @@ for step in range(960):
     assert leak["bytes_per_step"] == pytest.approx(200 * KIB, rel=0.2)
 
 
+@pytest.mark.slow
 def test_a_leak_beside_an_untouched_array_is_found(tmp_path):
     source = """
 import torch

@@ -19,6 +19,8 @@ from memwatch.recording import reader
 from memwatch.recording.writer import Writer
 from memwatch.settings import load_settings
 
+pytestmark = pytest.mark.slow
+
 
 def train(steps=200, each_step=lambda step: None):
     """A job with a leak and a spike. Returns its weights."""

@@ -9,6 +9,8 @@ from jobs import needs_cudasim, run, watch, write_script
 
 from memwatch.wording import GIB, MIB
 
+pytestmark = pytest.mark.slow
+
 NET = """
 import os, sys, time, torch
 from torch import nn

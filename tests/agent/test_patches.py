@@ -48,10 +48,11 @@ def test_sys_exit_pickles_and_does_not_bind_whenever_it_was_imported():
 
 
 def test_our_threads_take_no_signal():
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    before, others = signal.pthread_sigmask(signal.SIG_BLOCK, ()), threading.enumerate()
     with memwatch.start():
         nn.Linear(1, 1)(torch.ones(1))
         ours = [thread for thread in threading.enumerate() if thread.name in ("memwatch", "memwatch-peak")]
+        ours = [thread for thread in ours if thread not in others]
         for thread in ours:
             with open(f"/proc/self/task/{thread.native_id}/status") as status:
                 blocked = int(next(line for line in status if line.startswith("SigBlk")).split()[1], 16)

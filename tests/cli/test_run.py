@@ -12,6 +12,8 @@ from services import ALERTMANAGER, ROOT, Alertmanager, needs, rig_fixture  # noq
 
 from memwatch.recording.roots import existing_roots
 
+pytestmark = pytest.mark.slow
+
 LOOP = """
 import os, sys, time, torch
 model, kept = torch.nn.Linear(4, 4), []

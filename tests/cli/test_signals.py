@@ -15,6 +15,8 @@ import psutil
 import pytest
 from jobs import run, wait_for, write_script
 
+pytestmark = pytest.mark.slow
+
 # Sent to the wrapper alone after the signal under test. Signals are passed on in order, so any copy comes before it.
 LAST = signal.SIGRTMAX - 1
 STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}

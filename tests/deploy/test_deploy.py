@@ -15,6 +15,8 @@ from services import ALERTMANAGER, DEPLOY, ROOT, Service, Stack, answers, client
 from memwatch.recording.model import KINDS
 from memwatch.settings import load_settings
 
+pytestmark = pytest.mark.slow
+
 needs_stack = needs("prometheus", ALERTMANAGER)
 RULES = yaml.safe_load((DEPLOY / "prometheus/rules.yml").read_text())
 

@@ -14,6 +14,8 @@ from jobs import run, wait_for, write_script
 from services import DEPLOY, Service, answers, edit, rig_fixture  # noqa: F401
 from slurm_cluster import NODE, Cluster
 
+pytestmark = pytest.mark.slow
+
 WITH_SERVICE = DEPLOY / "slurm/with-service.sh"
 # It ends at a sign that goes the way of a copy: from its outermost wrapper, through each, in order.
 CHECKPOINTING = """

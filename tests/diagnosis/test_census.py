@@ -28,6 +28,8 @@ from memwatch.memory import HOST
 from memwatch.schedule import Budget
 from memwatch.torch_private.autograd import SAVED_TENSORS_VISIBLE
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 
 

@@ -8,6 +8,8 @@ import textwrap
 import pytest
 from jobs import TESTS, needs_cudasim, run, write_script
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import collections, ctypes, functools, gc, itertools, logging, queue, threading, types
 import numpy as np, torch

@@ -11,6 +11,8 @@ from memwatch.diagnosis.shape_study import MOST_TRIES
 from memwatch.memory import HOST
 from memwatch.wording import MIB
 
+pytestmark = pytest.mark.slow
+
 ENGINES = f"""
 wgrad  23x32x64x64  58  {369 * MIB}
 fwd    *x3x32x32    2   {80 * MIB}

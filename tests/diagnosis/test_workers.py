@@ -1,10 +1,13 @@
 import json
 
+import pytest
 from jobs import run, write_script
 
 from memwatch.diagnosis.leak import diagnose_leak
 from memwatch.memory import WORKERS
 from memwatch.schedule import Budget
+
+pytestmark = pytest.mark.slow
 
 JOB = """
     import json, torch

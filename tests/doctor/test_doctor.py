@@ -12,6 +12,8 @@ import pytest
 from jobs import needs_cudasim, on_cudasim, run, wait_for, write_script
 from services import ALERTMANAGER, Alertmanager, Webhook, free_port, needs, rig_fixture  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 GPU_CHECKS = ["peaks", "cudnn", "nvml", "oom", "graph_capture", "reduce_overhead"]
 # Runs in a watched job alone, after torch's import and just before memwatch's: to the doctor it is memwatch's doing.
 SABOTEUR = """

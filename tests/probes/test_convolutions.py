@@ -20,6 +20,8 @@ from memwatch.probes import convolutions
 from memwatch.recording.model import MOST_CONVOLUTIONS
 from memwatch.wording import MIB
 
+pytestmark = pytest.mark.slow
+
 ENGINES = f"""
 fwd    15x512x2x64  5   {1870 * MIB}  0.1  FFT
 dgrad  15x512x2x64  7   {30 * MIB}

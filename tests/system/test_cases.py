@@ -6,6 +6,8 @@ import pytest
 import score_cases
 from jobs import CASES, needs_cudasim
 
+pytestmark = pytest.mark.slow
+
 EVERY_CASE = [
     pytest.param(file.with_name(name), case, id=name, marks=[needs_cudasim] * ("sim" in case))
     for file in sorted(CASES.glob("**/expected.json"))

@@ -11,7 +11,7 @@ from services import ALERTMANAGER, ROOT, Alertmanager, Service, Stack, needs, ri
 
 from memwatch.wording import MIB
 
-pytestmark = needs("prometheus", ALERTMANAGER)
+pytestmark = [pytest.mark.slow, needs("prometheus", ALERTMANAGER)]
 
 # It leaks 1 MiB a step. Its one expensive shape waits for a file, so that the order of the alerts is known.
 GPU_JOB = """

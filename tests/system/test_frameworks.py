@@ -6,6 +6,8 @@ import pytest
 from jobs import needs_cudasim, run, watch, write_script
 from jupyter_client.manager import start_new_kernel
 
+pytestmark = pytest.mark.slow
+
 TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 PRELUDE = """
 import os, time, torch

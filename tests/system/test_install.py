@@ -8,6 +8,8 @@ import sys
 import pytest
 from jobs import TESTS, run
 
+pytestmark = pytest.mark.slow
+
 
 def install(folder, requirement):
     """Into a new environment that borrows the libraries, but not the checkout's editable install."""
