@@ -6,6 +6,7 @@ import os
 import re
 import signal
 
+import pytest
 from jobs import needs_cudasim, on_cudasim, run, wait_for, write_script
 from services import ALERTMANAGER, ROOT, Alertmanager, Service, Stack, needs, rig_fixture  # noqa: F401
 
