@@ -105,7 +105,7 @@ class Guard:
         self._back_off = FIRST_BACK_OFF if is_new_trouble else min(2 * self._back_off, LONGEST_BACK_OFF)
         self.reason, self._retry_at = reason, now + self._back_off
         if is_first:
-            self._faults.unlogged.append(f"{self.part} is off for now, and the job goes on ({reason})")
+            self._faults.unlogged.append(f"{self.part} is off, and the job goes on ({reason})")
             if self._logs_at_once:
                 self._faults.flush()
 
