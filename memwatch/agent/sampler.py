@@ -16,7 +16,9 @@ from memwatch.phases import InputShape, Loop
 from memwatch.probes.host import HostProbe
 from memwatch.recording.ring import Ring
 
-_BATCH_SECONDS, _BATCH_INTERVALS = 2.0, 200  # more would set off the garbage collector, at three objects each
+_BATCH_SECONDS = 2.0
+# More would set off the garbage collector: an interval is one object, or three with a device's reading.
+_HOST_BATCH_INTERVALS, _DEVICE_BATCH_INTERVALS = 500, 200
 # A job that may be over in seconds needs its verdicts more than it needs the time that they take.
 _YOUNG_STEPS, _YOUNG_BATCH_INTERVALS = 3000, 24
 _STEPS_LIKE_A_SECOND = 300  # a job of very short steps is soon no longer young
@@ -81,7 +83,8 @@ class Sampler:
             self._end_batch(now, steps, level if loop is _TRAINING else 0)
 
     def _end_batch(self, now: float, steps: int, level: int) -> None:
-        self._left_in_batch = _YOUNG_BATCH_INTERVALS if steps < _YOUNG_STEPS else _BATCH_INTERVALS
+        settled = _DEVICE_BATCH_INTERVALS if self._probes else _HOST_BATCH_INTERVALS
+        self._left_in_batch = _YOUNG_BATCH_INTERVALS if steps < _YOUNG_STEPS else settled
         self._wall_offset = time.time() - monotonic()
         self._next_batch = 0.0 if self._diagnoser.diagnose_and_evaluate() else now + _BATCH_SECONDS
         self._profiler.timer.check(level)
