@@ -38,7 +38,8 @@ FIRST_IMPORTS = """
         print("epoch,loss,accuracy" * 4, file=file)
     torch.nn.Conv2d(1, 1, 1)(torch.ones(1, 1, 4, 4))
     print([name for name in ("torch._dynamo", "numpy.random", "sympy") if name in sys.modules], input())
-    warnings.simplefilter("ignore")
+    warnings.filters.pop(0)
+    files[0].write("only the interpreter's end flushes this")
 """
 
 FORK = """
