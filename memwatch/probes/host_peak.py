@@ -1,9 +1,11 @@
 """The host's transient memory during a stretch of work, without resetting the job's `ru_maxrss`."""
 
+import threading
 import time
 from contextlib import suppress
 
 from memwatch import schedule
+from memwatch.interruptions import suppress_own
 from memwatch.memory import HostReading
 from memwatch.probes.host import HostProbe
 from memwatch.threads import Flag, start_thread
@@ -27,7 +29,9 @@ class HostPeak:
         self._file_backed = 0
         self._sampling = Flag()
         self._closed = False
-        self._thread = start_thread("memwatch-peak", self._sample_while_asked)
+        self._thread: threading.Thread | None = None
+        with suppress_own(RuntimeError):  # the main thread has ended, and the job's own calls of `sample` must do
+            self._thread = start_thread("memwatch-peak", self._sample_while_asked)
 
     def begin(self) -> None:
         self._highest = 0
@@ -63,7 +67,8 @@ class HostPeak:
     def close(self) -> None:
         self._closed = True
         self._sampling.set()
-        self._thread.join()
+        if self._thread:
+            self._thread.join()
         self._probe.close()
 
     def _sample_while_asked(self) -> None:

@@ -24,6 +24,8 @@ _OPERATORS = ("convolution", "convolution_backward")
 _FOREIGN_KERNEL = re.compile(r"^(CPU|CUDA): (?!.*RegisterCUDA)", re.MULTILINE)
 # A thread that has looked a kernel up may still be waiting for the GIL when the kernel is removed.
 _retired_kernels: deque[object] = deque(maxlen=64)
+# Its methods are called through the class: on Python 3.12, cProfile sees a bound pybind method return but not begin.
+_Library: Any = torch._C._DispatchModule
 
 
 class Interception:
@@ -46,14 +48,14 @@ class Interception:
         kernel = _kernel(self._interceptor, self._name)
         self._library = library = _new_library()  # first, so that `remove` finds it whatever interrupts us
         for device in ("CPU", "CUDA"):
-            library.impl(self._name, device, kernel, False)
+            _Library.impl(library, self._name, device, kernel, False)
             if hasattr(torch.library, "get_kernel"):
                 _retired_kernels.append(torch.library.get_kernel(f"aten::{self._name}", device))
 
     def remove(self) -> None:
         if (library := self._library) is not None:
             self._library = None
-            library.reset()
+            _Library.reset(library)
 
 
 def _new_library() -> Any:
@@ -96,10 +98,11 @@ def _spend_override_warning() -> None:
     ignored = ("ignore", re.compile("Warning only once for all operators"), Warning, None, 0)
     filters.insert(0, ignored)
     try:
-        library.impl(_OPERATORS[1], "CUDA", _kernel(lambda _backward, _arguments, run: run(), _OPERATORS[1]), False)
+        passing = _kernel(lambda _backward, _arguments, run: run(), _OPERATORS[1])
+        _Library.impl(library, _OPERATORS[1], "CUDA", passing, False)
     finally:
         filters.remove(ignored)
-        library.reset()
+        _Library.reset(library)
 
 
 def backend_name(input: torch.Tensor, weight: torch.Tensor, geometry: Sequence[Any]) -> str | None:

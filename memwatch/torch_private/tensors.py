@@ -16,6 +16,8 @@ TensorBase: Any = torch._C.TensorBase
 TENSOR_BYTES = 450
 _HOOK_FIELDS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
+_has_key = torch._C.DispatchKeySet.has  # bound, a pybind method would garble a cProfile on Python 3.12
+
 
 class Storage(NamedTuple):
     """The memory behind a tensor."""
@@ -39,7 +41,7 @@ def unobserved(work: Callable[[], Result]) -> Result:
 
 def storage_of(tensor: Any) -> Storage | None:
     """None for a tensor with no memory of its own: a wrapper such as DTensor holds an inner tensor that has it."""
-    if type(tensor) is not torch.Tensor and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+    if type(tensor) is not torch.Tensor and _has_key(torch._C._dispatch_keys(tensor), torch._C.DispatchKey.Python):
         return None
     try:
         if TensorBase.is_sparse.__get__(tensor):
