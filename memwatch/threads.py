@@ -17,6 +17,8 @@ from memwatch.interruptions import suppress_own
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     """It takes no signal: one that it took would wake no sleep of the job's, and miss the job's `sigwait`."""
     thread = threading.Thread(target=target, name=name, daemon=True)
+    # That weak set runs Python when the object dies, and a signal handler's exception would be lost in there.
+    vars(threading)["_dangling"].discard(thread)
     if sys.version_info >= (3, 12):
         _hide_from_profilers(thread)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())

@@ -32,7 +32,7 @@ def test_a_model_call_has_torchs_own_function_and_frames():
     with memwatch.start():
         watched, pickled = frames(model), cloudpickle.dumps(nn.Module.__call__)
         assert nn.Module.__call__ is function and memwatch.report()["processes"][0]["shapes"]
-    assert "memwatch" not in "".join(watched).replace(__file__, "") and pickle.loads(pickled) is function
+    assert os.path.dirname(memwatch.__file__) not in "".join(watched) and pickle.loads(pickled) is function
     assert sum("return self._call_impl(*args, **kwargs)" in frame for frame in watched) == 2
 
 

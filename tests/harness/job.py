@@ -1,9 +1,9 @@
 """The small training job around every scenario, which brings memwatch into a situation."""
 
+import asyncio
 import hashlib
 import itertools
 import logging
-import queue
 import random
 import signal
 import sys
@@ -47,7 +47,8 @@ class Job:
         self.situation, self.device = situation, device
         self.model = Net().to(device)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.0)
-        self.kept = queue.Queue()  # a library does the storing, which takes the diagnosis furthest
+        # A library does the storing, which takes the diagnosis furthest. This queue has no lock for a signal to strand.
+        self.kept = asyncio.Queue()
         self._sizes = itertools.repeat(USUAL_BATCH)
 
     def batch(self, size=None):
@@ -61,7 +62,7 @@ class Job:
         loss.backward()
         self.optimizer.step()
         if self.situation == DIAGNOSIS and self.kept.qsize() < 2 * _MOST_LEAKING_STEPS:
-            self.kept.put(torch.ones(_LEAK_ELEMENTS, device=self.device))
+            self.kept.put_nowait(torch.ones(_LEAK_ELEMENTS, device=self.device))
 
     def train(self, forward=None):
         """Long enough for several censuses, if a leak is being diagnosed."""
