@@ -84,13 +84,15 @@ class ShapeStudy:
 
     def begin(self, model: nn.Module, inputs: Inputs, step: int, memory: Memory) -> None:
         self.end()  # in case it was cut short
+        self._probe.leave_if_alone()
         began = perf_counter()
         if isinstance(memory, DeviceMemory) and BACKENDS[memory.backend].is_capturing_a_graph():
             return
         record = self._sets_a_record(inputs)
         urgent = (record or inputs in self._suspects) and self._urgent.allows()
         if not urgent and self._probe.intervals:
-            if self._probe.intervals >= _INTERVALS_TO_FIND_A_CONVOLUTION and not self._least_workspace:
+            convolves = self._least_workspace or self._probe.incomplete
+            if self._probe.intervals >= _INTERVALS_TO_FIND_A_CONVOLUTION and not convolves:
                 self._unwant(self._postponed, inputs)
                 return
             if not self._routine.allows():

@@ -129,6 +129,11 @@ class ConvolutionProbe:
         self.intervals += 1
         return ran
 
+    def leave_if_alone(self) -> None:
+        """`stop` leaves the kernels in place for other threads, which may have ended since."""
+        if self._convolving_threads and not self._others_convolve():
+            self._leave_dispatcher()
+
     def table(self) -> list[Convolution]:
         """Largest workspace first. Any thread may call it: rows are replaced, never changed."""
         if self._table_is_stale:
