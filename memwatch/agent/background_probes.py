@@ -24,6 +24,7 @@ class BackgroundProbes:
         self, evaluator: Evaluator, devices: Devices, steps: Callable[[], int], on_device: Callable[[], None]
     ) -> None:
         self.has_steps = False
+        self.is_asking_driver = False
         self.driver_has_answered = Flag()
         self._evaluator, self._devices, self._steps, self._on_device = evaluator, devices, steps, on_device
         self._workers = WorkersProbe()
@@ -62,8 +63,10 @@ class BackgroundProbes:
 
     def read_driver(self) -> Periodic:
         try:
+            self.is_asking_driver = True
             self._ask_driver()
         finally:
+            self.is_asking_driver = False
             self.driver_has_answered.set()
         return schedule.READING_THE_DRIVER if self.has_steps else schedule.READING_BY_THE_CLOCK
 

@@ -171,7 +171,7 @@ class Monitor:
     def _close_driver(self) -> None:
         if self._driver_tasks.stop(_DRIVER_SECONDS):
             self._probes.close_driver()
-        else:
+        elif self._probes.is_asking_driver:  # on a busy machine its thread may just be slow to wake
             self._driver_guard.turn_off("a driver call did not return")
         self._devices.refresh()  # which the driver's last answer is matched with
 
