@@ -18,11 +18,10 @@ def finding_for(suspect: Suspect, files: Sequence[str], unit: str | None, lines:
     return Finding(holder=holder_of(suspect, files), cause=cause, advice=advice, lines=lines)
 
 
-def is_stored_by_a_library(suspect: Suspect) -> bool:
+def is_stored_by_a_library(suspect: Suspect, files: Iterable[str]) -> bool:
     """Then the source shows at best who uses the library's object."""
     is_plain = mechanism_of(suspect) in ("container", "graph", "view", "traceback") and suspect.place.length > 0
-    # Only the path's own files count: any other may store into something else of the same name.
-    return is_plain and not _source_for(suspect, ()).adds_to((last_name(suspect.place.path),))
+    return is_plain and not _source_for(suspect, files).adds_to((last_name(suspect.place.path),))
 
 
 def lines_for(suspect: Suspect, files: Iterable[str]) -> list[Line]:

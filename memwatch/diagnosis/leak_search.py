@@ -164,7 +164,7 @@ class LeakSearch:
     def _lines_for(self, suspect: Suspect, census: Census) -> list[Line]:
         if (holder := holder_of(suspect, census.files)) not in self._lines:
             self._lines[holder] = lines_for(suspect, census.files)
-            if suspect.items * _WATCH_STEPS >= 1 and is_stored_by_a_library(suspect):
+            if suspect.items * _WATCH_STEPS >= 1 and is_stored_by_a_library(suspect, census.files):
                 self._to_watch = holder, suspect.place.path
         return self._lines[holder]
 

@@ -186,7 +186,9 @@ def test_every_allocator_backend_is_watched_to_its_oom(tmp_path, env):
     assert (done.returncode, process["steps"], process["status"]) == (1, 20, "oom")
     assert (by_kind(process)["oom"]["inputs"], by_kind(process)["oom"]["memory"]) == ([[200_000, 1024]], "cuda:0")
     if "PYTORCH_NO_CUDA_MEMORY_CACHING" in env:
-        assert process["devices"] == [] and "no statistics" in process["degraded"][0]
+        # After a slow start the GPU is listed, with what the driver said of it before the first step.
+        assert all(device["allocated_bytes"] is None for device in process["devices"])
+        assert "no statistics" in process["degraded"][0]
     else:
         assert process["devices"][0]["allocated_bytes"] > 250 * MIB
 

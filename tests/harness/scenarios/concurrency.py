@@ -106,10 +106,10 @@ def containers_that_another_thread_changes(job):
             job.by_number[number] = torch.ones(1)
             job.by_number.pop(number - 50, None)
             job.latest.append(number)
-            job.buffer.extend(b"1")  # refused while anything has a view of it
-            job.buffer.pop()
+            job.unsent.extend(b"1")  # refused while anything has a view of it
+            job.unsent.pop()
 
-    job.by_number, job.latest, job.buffer, done = {}, collections.deque(maxlen=50), bytearray(), threading.Event()
+    job.by_number, job.latest, job.unsent, done = {}, collections.deque(maxlen=50), bytearray(), threading.Event()
     sys.setswitchinterval(1e-4)
     (thread := threading.Thread(target=churn)).start()
     job.train()
