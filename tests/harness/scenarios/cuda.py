@@ -225,6 +225,7 @@ def data_parallel(job):
     replicas = [job.model, Net().to("cuda:1")]
     for _ in range(3):
         job.step(lambda x: nn.parallel.gather(nn.parallel.parallel_apply(replicas, nn.parallel.scatter(x, [0, 1])), 0))
+    torch._C._cuda_clearCublasWorkspaces()  # one for each handle, and how many there are depends on the threads' timing
     print(torch.cuda.current_device(), torch.cuda.memory_allocated(0), torch.cuda.memory_allocated(1))
 
 
