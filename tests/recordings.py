@@ -110,7 +110,7 @@ def _stand_in():
         process |= {"updated_at": time.time()} | json.loads(line)
         if flight := process.pop("flight", None):  # known to the ring alone, as between two snapshots
             steps = ring.Ring()
-            steps.set_steps(flight - 1)
+            steps.words[ring.STEPS] = flight - 1
             steps.set_inputs(ring.label(((16, 4096),)))
             steps.words[ring.IN_FLIGHT_STEP] = flight
             steps.words[ring.PHASE], process["ring_file"] = phases.BACKWARD, steps.path

@@ -78,9 +78,6 @@ class Ring:
         """Of the step in flight."""
         self._map[_LABEL] = inputs
 
-    def set_steps(self, steps: int) -> None:
-        self.words[STEPS] = steps
-
     def add(self, step: int, time: float, level: int, peak: int, inputs: bytes) -> None:
         """An unknown level or peak is -1. With cold caches, word by word takes half the time of `pack_into`."""
         slot, words = step % SLOTS, self.words
